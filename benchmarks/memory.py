@@ -35,7 +35,7 @@ def measure(config_file):
     import resource
 
     from paddle_rl import Trainer, load_config
-    from paddle_rl.training.device import import_paddle
+    from paddle_rl.device import import_paddle
 
     import_paddle()
     from paddle_rl.training.optimizer import Optimizer

@@ -1,6 +1,8 @@
 """Settings that Paddle's math libraries read once, when they are loaded."""
 
 import os
+import platform
+import re
 from pathlib import Path
 
 
@@ -23,6 +25,11 @@ def usable_cores() -> int:
     if len(quota) == 2 and quota[0].isdigit():  # a container sees the host's cores but may use only its quota
         cores = min(cores, max(1, int(quota[0]) // int(quota[1])))
     return cores
+
+
+def processor_name() -> str:
+    named = re.search(r"^model name\s*: (.*)$", _read("/proc/cpuinfo"), re.MULTILINE)
+    return named[1] if named else platform.machine()
 
 
 def _is_amd_with_avx2() -> bool:

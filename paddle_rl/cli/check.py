@@ -24,10 +24,10 @@ def run(args: argparse.Namespace) -> int:
     config = paddle_rl.load_config(args.config, args.overrides)
 
     from paddle_rl.monitoring import log_to
-    from paddle_rl.training.trainer import join_job, reporting_errors
+    from paddle_rl.training.trainer import join_job, reporting_errors, wanted_device
 
     with log_to(None):
-        world, device = join_job(config, device="auto" if args.device_memory else None)
+        world, device = join_job("auto" if args.device_memory else wanted_device(config))
         from paddle_rl.training.check import Check
 
         with reporting_errors(world):

@@ -26,6 +26,8 @@ class ParallelConfig(Section):
     """What leaves the device in the phases that do not need it."""
     bucket_mb: float = Field(256.0, gt=0)
     """The most that a rank buffers while it reshards."""
+    stall_seconds: float | None = Field(1800.0, gt=0)
+    """End a job whose ranks all wait this long for a device or each other. Decoding and rewards count as progress."""
 
     @model_validator(mode="after")
     def _check(self) -> "ParallelConfig":

@@ -176,6 +176,6 @@ def _check_pipeline(shared: dict[str, Any], stages: list[Stage], origins: Mappin
     for stage in stages:
         first = stages[0].config
         if stage.config.parallel.model_dump(include=degrees) != first.parallel.model_dump(include=degrees):
-            raise UserError(f"Stage {stage.name}: fleet holds one layout per process. Set the degrees beside 'stages'.")
+            raise UserError(f"Stage {stage.name}: all stages share one layout. Set the degrees beside 'stages'.")
         if stage.config.device != first.device:
             raise UserError(f"Stage {stage.name}: all stages run on one device. Set 'device' beside 'stages'.")

@@ -48,10 +48,10 @@ class Config(Section):
     """A checkpoint folder to continue from, of this run or another."""
     seed: int = Field(42, ge=0, lt=2**32)
     """Decides data order, samples and the initial adapters."""
-    device: Literal["auto", "cpu", "gpu"] = "auto"
-    """Auto takes a GPU when Paddle can use one."""
+    device: str = Field("auto", min_length=1)
+    """`cpu`, `gpu`, `dcu`, `xpu`, or a plug-in's name such as `npu`. Auto takes an accelerator if Paddle has one."""
     dtype: Literal["auto", "float32", "bfloat16", "float16"] = "auto"
-    """Of weights and activations; updates are always float32. Auto: bfloat16 on a GPU that has it, else float32."""
+    """Of weights and activations; updates are always float32. Auto: bfloat16 where supported, else float32."""
     algorithm: AlgorithmConfig = Field(default_factory=lambda: AlgorithmConfig.model_validate({}))
     actor: ActorConfig
     critic: CriticConfig = CriticConfig()

@@ -1,4 +1,4 @@
-"""Attention, the log-probability head, norms: the only code that differs by device."""
+"""Attention, the log-probability head, norms: the only arithmetic that differs by device."""
 
 from paddle_rl.kernels.cache import CacheShape, KVCache, PagedBatch
 from paddle_rl.kernels.head import VocabularySlice, token_logprobs
@@ -6,6 +6,7 @@ from paddle_rl.kernels.operators import (
     Attention,
     PackedAttention,
     PagedAttention,
+    ProbingAttention,
     adamw_update,
     add_adapters,
     after_attention,
@@ -19,19 +20,21 @@ from paddle_rl.kernels.operators import (
     sum_of_squares,
     swiglu,
 )
-from paddle_rl.kernels.portable.layers import Dense, add, matmul
+from paddle_rl.kernels.portable.layers import Dense, add, gather_rows, matmul
 from paddle_rl.kernels.portable.sampling import noise_width
 from paddle_rl.kernels.rotary import Rotary
-from paddle_rl.kernels.selection import fuses_blocks, prepare
+from paddle_rl.kernels.selection import ModelShape, fuses_blocks, prepare
 
 __all__ = [
     "Attention",
     "CacheShape",
     "Dense",
     "KVCache",
+    "ModelShape",
     "PackedAttention",
     "PagedAttention",
     "PagedBatch",
+    "ProbingAttention",
     "Rotary",
     "VocabularySlice",
     "adamw_update",
@@ -42,6 +45,7 @@ __all__ = [
     "dequantize",
     "draw",
     "fuses_blocks",
+    "gather_rows",
     "head_logits",
     "linear",
     "matmul",

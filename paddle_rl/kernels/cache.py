@@ -2,19 +2,13 @@
 
 from dataclasses import dataclass
 from functools import cached_property
-from pathlib import Path
 
 import numpy as np
 import paddle
-import psutil
 
 from paddle_rl.batch.records import Ints
-from paddle_rl.environment import local_ranks
+from paddle_rl.device import current_device
 from paddle_rl.tensors import to_tensor
-
-
-def on_gpu() -> bool:
-    return paddle.get_device().startswith("gpu")
 
 
 def put_rows(tensor: paddle.Tensor, index: paddle.Tensor, rows: paddle.Tensor) -> None:
@@ -34,31 +28,21 @@ class CacheShape:
 
     @staticmethod
     def for_device(layers: int, kv_heads: int, head_dim: int, dtype: str) -> "CacheShape":
-        # Small blocks share more of a prefix; Paddle's block attention is written for 64.
-        return CacheShape(layers, kv_heads, head_dim, dtype, block_size=64 if on_gpu() else 16)
+        # Small blocks share more of a prefix. Large ones leave an accelerator's host fewer to look up in each step.
+        return CacheShape(layers, kv_heads, head_dim, dtype, block_size=64 if current_device().is_accelerator else 16)
 
     @property
     def most_blocks(self) -> int:
-        """Block attention counts one layer's elements in 32 bits."""
+        """Some of Paddle's kernels count a tensor's elements in 32 bits."""
         return (2**31 - 1) // self._block_elements
 
-    def blocks_in_free_memory(self) -> int:
-        return _free_bytes() // (2 * self.layers * self._block_elements * (4 if self.dtype == "float32" else 2))
+    def blocks_in_free_memory(self, at_most: int) -> int:
+        block_bytes = 2 * self.layers * self._block_elements * (4 if self.dtype == "float32" else 2)
+        return current_device().free_bytes(at_most * block_bytes) // block_bytes
 
     @property
     def _block_elements(self) -> int:
         return self.kv_heads * self.block_size * self.head_dim
-
-
-def _free_bytes() -> int:
-    if on_gpu():
-        paddle.device.cuda.empty_cache()
-        return int(paddle.cuda.mem_get_info()[0])
-    free = psutil.virtual_memory().available
-    limit = Path("/sys/fs/cgroup/memory.max")  # a container sees the host's memory but may use only this
-    if limit.exists() and (allowed := limit.read_text(encoding="ascii").strip()).isdigit():
-        free = min(free, int(allowed) - local_ranks() * psutil.Process().memory_info().rss)
-    return max(0, free) // local_ranks()
 
 
 class KVCache:
@@ -66,7 +50,7 @@ class KVCache:
 
     def __init__(self, shape: CacheShape, blocks: int) -> None:
         # On a CPU, pages that are never written take no memory. No CPU kernel reads a slot before it is written.
-        allocate = paddle.zeros if on_gpu() else paddle.empty
+        allocate = paddle.zeros if current_device().is_accelerator else paddle.empty
         size = [blocks, shape.kv_heads, shape.block_size, shape.head_dim]
         self.layers = [(allocate(size, shape.dtype), allocate(size, shape.dtype)) for _ in range(shape.layers)]
 
@@ -78,8 +62,7 @@ class KVCache:
 
     def release(self) -> None:
         self.layers.clear()
-        if on_gpu():
-            paddle.device.cuda.empty_cache()
+        current_device().release_cached_memory()
 
 
 @dataclass(frozen=True, eq=False)

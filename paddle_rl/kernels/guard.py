@@ -9,34 +9,107 @@ import paddle
 from paddle import Tensor
 
 from paddle_rl.batch.packing import Continuation, pack
+from paddle_rl.device import current_device
 from paddle_rl.kernels.cache import CacheShape, PagedBatch
+from paddle_rl.kernels.portable.attention import storing
 from paddle_rl.kernels.portable.layers import AdamWStep, Dense
 from paddle_rl.kernels.portable.sampling import noise_width
 from paddle_rl.kernels.rotary import Rotary
 from paddle_rl.tensors import to_tensor
 
 Kernel = Callable[..., Any]
-Heads = tuple[int, int, int]  # query heads, key heads, head_dim
+Shape = tuple[int, ...]  # (width,) for the norm; for the others (query heads, key heads, head_dim)
+
+ATTENTION_KERNELS = ("packed_attention", "prefill_attention", "decode_attention")
+ABSENT = "is not among this device's operators"
 
 # Of the largest entry of a row. Well above rounding, and far below the effect of a wrong mask, pairing or address.
 TOLERANCES = {"float32": 1e-3, "float16": 2e-2, "bfloat16": 8e-2}
+# The same for attention's output alone, when some channels are so large that scores need all of float32's bits.
+ACTIVATION_TOLERANCES = {"float32": 1e-2, "float16": 2e-2, "bfloat16": 4e-2}
+OUTLIER_QUERY, OUTLIER_KEY = 70, 175  # the largest channels that have been reported of Qwen2.5-7B
+DECODED_ROW_STEP = 8
 
 
-def find_fault(name: str, fused: Kernel, portable: Kernel, dtype: str, heads: Heads) -> str | None:
+def heads_of(q: Tensor, k: Tensor) -> Shape:
+    return q.shape[1], k.shape[1], q.shape[2]
+
+
+def find_fault(name: str, fused: Kernel, portable: Kernel, dtype: str, shape: Shape) -> str | None:
     """What is wrong with `fused`, in a few words, or None."""
-    expected = _Trial(portable, dtype, heads).results(name)
+    fault = _compare(lambda kernel: _Trial(kernel, dtype, shape).results(name), fused, portable, TOLERANCES[dtype])
+    if fault or name not in ATTENTION_KERNELS:
+        return fault
+    fault = find_attention_fault(name, fused, portable, *_with_outliers(dtype, shape), window=None)
+    return fault and f"{fault} when queries and keys have large channels"
+
+
+def find_attention_fault(
+    name: str, fused: Kernel, portable: Kernel, q: Tensor, k: Tensor, v: Tensor, *, window: int | None
+) -> str | None:
+    """The same for the forward pass over one sequence with these activations, each [rows, its heads, head_dim].
+
+    Gradients are left out: with large channels, those of a sound kernel are mostly the rounding of its 16-bit output.
+    """
+    tolerance = ACTIVATION_TOLERANCES[str(q.dtype).removeprefix("paddle.")]
+    with paddle.no_grad():
+        return _compare(lambda kernel: [_attend(name, kernel, q, k, v, window)], fused, portable, tolerance)
+
+
+def _compare(
+    results: Callable[[Kernel], list[np.ndarray]], fused: Kernel, portable: Kernel, tolerance: float
+) -> str | None:
+    expected = results(portable)
+    if not all(np.isfinite(result).all() for result in expected):  # the input is at fault, and proves nothing
+        return None
     try:
-        actual = _Trial(fused, dtype, heads).results(name)
+        actual = results(fused)
     except Exception as error:  # whatever a device or driver raises, the portable kernel takes over
+        if current_device().is_out_of_memory(error):  # but this says nothing about the kernel
+            raise
+        if "is not registered" in str(error):
+            return ABSENT
         return f"raised {type(error).__name__}: {' '.join(str(error).split())[:300]}"
     if [result.shape for result in actual] != [result.shape for result in expected]:
         return "returned the wrong shapes"
     for ours, theirs in zip(actual, expected, strict=True):
         size = np.abs(np.atleast_1d(theirs))
         scale = np.maximum(size.max(-1, keepdims=True), size.mean())
-        if not (np.abs(ours - theirs) <= TOLERANCES[dtype] * scale).all():
+        if not (np.abs(ours - theirs) <= tolerance * scale).all():
             return f"differs from the portable one by {np.abs(ours - theirs).max():.2g}"
     return None
+
+
+def _with_outliers(dtype: str, shape: Shape, rows: int = 80) -> list[Tensor]:
+    """Queries, keys and values in which a bias makes a few channels far larger than the rest."""
+    heads, kv_heads, head_dim = shape
+    random = np.random.default_rng(0)
+    q, k, v = (random.standard_normal((rows, count, head_dim), np.float32) for count in (heads, kv_heads, kv_heads))
+    large = slice(0, max(1, head_dim // 32))
+    q[..., large] += OUTLIER_QUERY
+    k[..., large] = OUTLIER_KEY + 0.3 * k[..., large]  # nearly constant, or a single key would get all the attention
+    return [to_tensor(values).astype(dtype) for values in (q, k, v)]
+
+
+def _attend(name: str, kernel: Kernel, q: Tensor, k: Tensor, v: Tensor, window: int | None) -> np.ndarray:
+    """Causal attention over the rows as one sequence, which each of the three kernels can compute."""
+    rows, kv_heads, head_dim = k.shape
+    if name == "packed_attention":
+        sequence = Continuation(0, np.zeros(rows, np.int64), np.zeros(1, np.int64))
+        return kernel(pack([sequence], rows, window=window)[0][0], kv_heads, window)(q, k, v).astype("float32").numpy()
+    size = CacheShape.for_device(1, kv_heads, head_dim, "float32").block_size
+    table = np.arange(-(-rows // size))
+    cache = [paddle.zeros([len(table), kv_heads, size, head_dim], k.dtype) for _ in range(2)]
+    batch = PagedBatch(table[None], np.array([rows]), np.array([rows]), size)
+    if name == "decode_attention":  # some beginnings of the sequence decode their last token, each in its own blocks
+        for new, stored in zip((k, v), cache, strict=True):
+            storing(batch, kv_heads)(new, stored)
+        lengths = np.arange(rows, 0, -DECODED_ROW_STEP)
+        cache = [paddle.concat([stored] * len(lengths)) for stored in cache]
+        tables = table + len(table) * np.arange(len(lengths))[:, None]
+        batch = PagedBatch(tables, lengths, np.ones_like(lengths), size)
+        q, k, v = (paddle.gather(tensor, to_tensor(lengths - 1)) for tensor in (q, k, v))
+    return kernel(batch, kv_heads, window)(q, k, v, *cache).astype("float32").numpy()
 
 
 @dataclass
@@ -45,7 +118,7 @@ class _Trial:
 
     kernel: Kernel
     dtype: str
-    heads: Heads
+    shape: Shape
 
     def results(self, name: str) -> list[np.ndarray]:
         self.random = np.random.default_rng(0)
@@ -66,7 +139,8 @@ class _Trial:
         return [*untraced, *outputs, *(tensor.grad for tensor in inputs)]
 
     def rms_norm(self) -> list[Tensor]:
-        return self.both_ways(lambda x, weight: self.kernel(x, weight, 0.5), self.normal(9, 128), self.normal(128))
+        x, weight = self.normal(9, self.shape[-1]), self.normal(self.shape[-1])
+        return self.both_ways(lambda *tensors: self.kernel(*tensors, 0.5), x, weight)
 
     def swiglu(self) -> list[Tensor]:
         return self.both_ways(self.kernel, self.normal(9, 74))
@@ -82,7 +156,7 @@ class _Trial:
         return self.both_ways(self.kernel, self.normal(19, 70), self.normal(99, 70))
 
     def split_and_rotate(self) -> Iterator[Tensor]:
-        heads, kv_heads, head_dim = self.heads
+        heads, kv_heads, head_dim = self.shape
         for interleaved in False, True:
             rotary = Rotary(np.array([0, 1, 2, 900, 3]), self.random.random(head_dim // 2, np.float32), interleaved)
             qkv = self.normal(5, (heads + 2 * kv_heads) * head_dim)
@@ -95,7 +169,7 @@ class _Trial:
         return [Dense(weight, own, *rest) for own in (None, bias) for rest in ((), adapter)]
 
     def before_attention(self) -> Iterator[Tensor]:
-        heads, kv_heads, head_dim = self.heads
+        heads, kv_heads, head_dim = self.shape
         for number, qkv in enumerate(self.projections(40, (heads + 2 * kv_heads) * head_dim)):
             rotary = Rotary(np.array([0, 900, 3]), self.random.random(head_dim // 2, np.float32), number == 1)
             yield from self.kernel(self.normal(3, 40), self.normal(40), 0.5, qkv, rotary, heads, kv_heads)
@@ -105,7 +179,7 @@ class _Trial:
             yield self.kernel(self.normal(3, 40), self.normal(3, 24), self.normal(40), 0.5, *three)
 
     def qkv(self, rows: int) -> list[Tensor]:
-        heads, kv_heads, head_dim = self.heads
+        heads, kv_heads, head_dim = self.shape
         return [self.normal(rows, count, head_dim) for count in (heads, kv_heads, kv_heads)]
 
     def packed_attention(self) -> Iterator[Tensor]:
@@ -113,10 +187,10 @@ class _Trial:
         continuations = [Continuation(group, *(np.zeros(n, np.int64) for n in rest)) for group, *rest in sizes]
         for window in None, 20:
             batch = pack(continuations, 1000, window=window)[0][0]
-            yield from self.both_ways(self.kernel(batch, self.heads[1], window), *self.qkv(len(batch)))
+            yield from self.both_ways(self.kernel(batch, self.shape[1], window), *self.qkv(len(batch)))
 
     def paged_attention(self, new_rows: list[int]) -> Iterator[Tensor]:
-        _, kv_heads, head_dim = self.heads
+        _, kv_heads, head_dim = self.shape
         size = CacheShape.for_device(1, kv_heads, head_dim, self.dtype).block_size
         tables, lengths = np.array([[4, 1, 6], [4, 2, 0], [5, 0, 0]]), np.array([2 * size + 1, size + 5, 3])
         batch = PagedBatch(tables, lengths, np.array(new_rows), size)

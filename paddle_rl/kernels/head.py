@@ -14,9 +14,9 @@ from paddle_rl.kernels.portable.layers import matmul
 from paddle_rl.kernels.selection import kernel
 from paddle_rl.tensors import to_tensor
 
-# Logits held at once: on a CPU few enough to stay in cache, on a GPU enough to hide the launches.
+# Logits held at once: on a CPU few enough to stay in cache, on an accelerator enough to hide the launches.
 CPU_CHUNK_LOGITS = 1 << 21
-GPU_CHUNK_LOGITS = 1 << 26
+ACCELERATOR_CHUNK_LOGITS = 1 << 26
 MIN_CHUNK_COLUMNS = 1024
 
 
@@ -58,7 +58,7 @@ class _Head:
 
     def chunks(self, hidden: Tensor, weight: Tensor) -> Iterator[tuple[Tensor, Tensor, Tensor]]:
         """Each chunk's rows of the weight, its logits, and the targets counted from its first token."""
-        budget = CPU_CHUNK_LOGITS if hidden.place.is_cpu_place() else GPU_CHUNK_LOGITS
+        budget = CPU_CHUNK_LOGITS if hidden.place.is_cpu_place() else ACCELERATOR_CHUNK_LOGITS
         width = max(1, budget // hidden.shape[0] // MIN_CHUNK_COLUMNS) * MIN_CHUNK_COLUMNS
         for start in range(0, self.vocabulary.size, width):
             part = weight[start : min(start + width, self.vocabulary.size)]

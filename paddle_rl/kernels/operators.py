@@ -8,15 +8,16 @@ from paddle import Tensor
 from paddle_rl.batch.packing import PackedBatch
 from paddle_rl.batch.records import Floats, Ints
 from paddle_rl.kernels.cache import KVCache, PagedBatch
-from paddle_rl.kernels.portable.attention import Attend, AttendCached
+from paddle_rl.kernels.guard import heads_of
+from paddle_rl.kernels.portable.attention import Attend, AttendCached, packed_attention
 from paddle_rl.kernels.portable.layers import AdamWStep, Dense, computable, split_heads
 from paddle_rl.kernels.rotary import Rotary
-from paddle_rl.kernels.selection import kernel
+from paddle_rl.kernels.selection import check_activations, kernel
 from paddle_rl.tensors import to_tensor
 
 
 def rms_norm(x: Tensor, weight: Tensor, eps: float) -> Tensor:
-    return kernel("rms_norm", x)(x, weight, eps)
+    return kernel("rms_norm", x, (x.shape[-1],))(x, weight, eps)
 
 
 def swiglu(gate_up: Tensor) -> Tensor:
@@ -52,7 +53,8 @@ def split_and_rotate(
             for part, weight in zip(split_heads(computable(qkv), heads, kv_heads), (q_norm, k_norm, None), strict=True)
         ]
         qkv = paddle.concat([part.reshape([qkv.shape[0], -1]) for part in parts], axis=1).astype(qkv.dtype)
-    return kernel("split_and_rotate", qkv)(qkv, rotary, heads, kv_heads)
+    shape = heads, kv_heads, qkv.shape[1] // (heads + 2 * kv_heads)
+    return kernel("split_and_rotate", qkv, shape)(qkv, rotary, heads, kv_heads)
 
 
 def before_attention(
@@ -83,8 +85,19 @@ class PackedAttention:
 
     def __call__(self, layer: int, q: Tensor, k: Tensor, v: Tensor, window: int | None) -> Tensor:
         if window not in self._by_window:
-            self._by_window[window] = kernel("packed_attention", q)(self._batch, k.shape[1], window)
+            self._by_window[window] = kernel("packed_attention", q, heads_of(q, k))(self._batch, k.shape[1], window)
         return self._by_window[window](q, k, v)
+
+
+class ProbingAttention:
+    """Portable attention, which also checks the fused kernels on the activations that it is given."""
+
+    def __init__(self, batch: PackedBatch) -> None:
+        self._batch = batch
+
+    def __call__(self, layer: int, q: Tensor, k: Tensor, v: Tensor, window: int | None) -> Tensor:
+        check_activations(q, k, v, window, layer)
+        return packed_attention(self._batch, k.shape[1], window)(q, k, v)
 
 
 class PagedAttention:
@@ -97,7 +110,7 @@ class PagedAttention:
     def __call__(self, layer: int, q: Tensor, k: Tensor, v: Tensor, window: int | None) -> Tensor:
         if window not in self._by_window:
             name = "decode_attention" if self._batch.is_decoding else "prefill_attention"
-            self._by_window[window] = kernel(name, q)(self._batch, k.shape[1], window)
+            self._by_window[window] = kernel(name, q, heads_of(q, k))(self._batch, k.shape[1], window)
         return self._by_window[window](q, k, v, *self._cache.layers[layer])
 
 

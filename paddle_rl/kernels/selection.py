@@ -3,16 +3,16 @@
 import functools
 import logging
 import os
-from typing import Any
+from typing import Any, NamedTuple
 
 import paddle
 from paddle import Tensor
 
+from paddle_rl.device import current_device
 from paddle_rl.errors import UserError
-from paddle_rl.kernels import gpu
-from paddle_rl.kernels.cache import on_gpu
+from paddle_rl.kernels import accelerator, guard
 from paddle_rl.kernels.cpu import build, memory, operators
-from paddle_rl.kernels.guard import Heads, Kernel, find_fault
+from paddle_rl.kernels.guard import Kernel, Shape
 from paddle_rl.kernels.portable import attention, layers, sampling, softmax
 
 logger = logging.getLogger(__name__)
@@ -36,59 +36,132 @@ PORTABLE: dict[str, Kernel] = {
     "sum_of_squares": layers.sum_of_squares,
     "dequantize": layers.dequantize,
 }
-USUAL_HEADS = (4, 2, 64)
-_NO_GPU = not paddle.is_compiled_with_cuda()  # asking a tensor for its place takes longer than a small kernel
+
+
+class ModelShape(NamedTuple):
+    """The widths of a model on one rank."""
+
+    hidden: int
+    heads: int
+    kv_heads: int
+    head_dim: int
+
+    def shapes_for(self, name: str) -> list[Shape]:
+        """What the kernel of that name is called with. Some families have a norm on each head."""
+        if name == "rms_norm":
+            return [(self.hidden,), (self.head_dim,)]
+        return [(self.heads, self.kv_heads, self.head_dim)]
+
+
+USUAL_SHAPE = ModelShape(128, 4, 2, 64)
 
 
 class Guarded:
-    """Fused kernels for one device and dtype. One that fails a check is replaced by the portable one for good."""
+    """Fused kernels for one device and dtype, each in use only where it has passed its checks.
 
-    def __init__(self, fused: dict[str, Kernel], dtype: str) -> None:
-        self.kernels = {**PORTABLE, **fused}
-        self.passing, self.replaced = list(fused), list[str]()
-        self._dtype, self._checked = dtype, set[Heads]()
+    An accelerator's operators are compiled for certain shapes, so with `by_shape` a verdict holds for one shape, and
+    one model's failure costs another nothing. Without, it holds for all.
+    """
 
-    def check(self, heads: Heads) -> None:
-        if heads in self._checked:
+    def __init__(self, fused: dict[str, Kernel], dtype: str, *, by_shape: bool) -> None:
+        self.fused, self._dtype, self._by_shape = fused, dtype, by_shape
+        self._faults: dict[tuple[str, Shape | None], str | None] = {}
+        self._passed: dict[tuple[str, Shape | None], Kernel] = {}
+
+    def kernel(self, name: str, shape: Shape | None) -> Kernel:
+        return self._passed.get(self._key(name, shape)) or PORTABLE[name]
+
+    def check(self, model: ModelShape) -> dict[str, str | None]:
+        """What is wrong with each kernel at this model's shapes. Only new shapes are tried."""
+        model = model if self._by_shape else USUAL_SHAPE
+        faults: dict[str, str | None] = {}
+        for name, fused in self.fused.items():
+            for shape in model.shapes_for(name):
+                if self._key(name, shape) not in self._faults:
+                    self._record(name, shape, guard.find_fault(name, fused, PORTABLE[name], self._dtype, shape))
+                faults[name] = faults.get(name) or self._faults[self._key(name, shape)]
+        return faults
+
+    def check_activations(self, q: Tensor, k: Tensor, v: Tensor, window: int | None, layer: int) -> None:
+        shape = guard.heads_of(q, k)
+        for name in guard.ATTENTION_KERNELS:
+            fused = self._passed.get(self._key(name, shape))
+            if fused and (fault := guard.find_attention_fault(name, fused, PORTABLE[name], q, k, v, window=window)):
+                self._record(name, shape, f"{fault} on the model's own activations in layer {layer}")
+
+    def _key(self, name: str, shape: Shape | None) -> tuple[str, Shape | None]:
+        return name, shape if self._by_shape else None
+
+    def _record(self, name: str, shape: Shape, fault: str | None) -> None:
+        key = self._key(name, shape)
+        self._faults[key] = fault
+        if fault is None:
+            self._passed[key] = self.fused[name]
             return
-        for name in list(self.passing):
-            if fault := find_fault(name, self.kernels[name], PORTABLE[name], self._dtype, heads):
-                logger.warning("The fused %s kernel %s. The slower, portable one takes its place.", name, fault)
-                self.kernels[name] = PORTABLE[name]
-                self.passing.remove(name)
-                self.replaced.append(name)
-        self._checked.add(heads)
+        self._passed.pop(key, None)
+        if fault != guard.ABSENT:  # for which the start-up line is enough
+            where = f" for the shape {' × '.join(map(str, shape))}" if self._by_shape else ""
+            logger.warning("The fused %s kernel %s. The slower, portable one takes its place%s.", name, fault, where)
 
 
-_in_use: dict[tuple[bool, Any], Guarded] = {}  # by whether a tensor is on the CPU, and its dtype
+# By whether a tensor is on the CPU, and its dtype.
+_in_use: dict[tuple[bool, Any], Guarded] = {}
+_accelerator_in_use = False  # asking a tensor for its place takes longer than a small kernel
 
 
-def prepare(dtype: str, heads: Heads | None = None) -> str:
+def prepare(dtype: str, model: ModelShape | None = None) -> str:
     """Switch from the portable kernels to the current device's fused ones, and say which in a few words.
 
-    A GPU's operators are compiled for certain shapes, so call it again with each model's query heads, key heads and
-    head_dim. Repeated calls cost nothing.
+    Call it with the shape of each model. Repeated calls cost nothing.
     """
+    faults = verdicts(dtype, model)
+    if all(faults.values()):
+        return "portable kernels"
+    replaced = [name for name, fault in faults.items() if fault]
+    exceptions = f" except {', '.join(replaced)}" if replaced else ""
+    return f"fused {current_device().kind.upper()} kernels{exceptions}"
+
+
+def verdicts(dtype: str, model: ModelShape | None = None) -> dict[str, str | None]:
+    """Does the same, and returns what is wrong with each fused kernel."""
+    return _switch_on(dtype).check(model or USUAL_SHAPE)
+
+
+def offered(dtype: str) -> list[str]:
+    """The names of the fused kernels that the current device may use, before any check."""
+    return list(_switch_on(dtype).fused)
+
+
+def _switch_on(dtype: str) -> Guarded:
+    global _accelerator_in_use
     choice = os.environ.get("PADDLE_RL_KERNELS") or "auto"
     if choice not in ("auto", "portable"):
         raise UserError(f"The environment variable PADDLE_RL_KERNELS is '{choice}'. Set it to 'auto' or 'portable'.")
-    on_cpu = paddle.get_device() == "cpu"
-    if choice == "portable" or not (on_cpu or on_gpu()):
+    if choice == "portable":
         _in_use.clear()
-        return "portable kernels"
-    guarded = _cpu_kernels() if on_cpu else _gpu_kernels(dtype)
-    guarded.check(USUAL_HEADS if on_cpu else heads or USUAL_HEADS)
-    _in_use[on_cpu, paddle.float32 if on_cpu else getattr(paddle, dtype)] = guarded
-    if not guarded.passing:
-        return "portable kernels"
-    exceptions = f" except {', '.join(guarded.replaced)}" if guarded.replaced else ""
-    return f"fused {'CPU' if on_cpu else 'GPU'} kernels{exceptions}"
+        return Guarded({}, dtype, by_shape=False)
+    if not current_device().is_accelerator:
+        _in_use[True, paddle.float32] = _cpu_kernels()
+        return _cpu_kernels()
+    _accelerator_in_use = True
+    _in_use[False, getattr(paddle, dtype)] = _accelerator_kernels(dtype)
+    return _accelerator_kernels(dtype)
 
 
-def kernel(name: str, like: Tensor) -> Kernel:
+def kernel(name: str, like: Tensor, shape: Shape | None = None) -> Kernel:
     """The implementation for tensors with the device and dtype of `like`."""
-    guarded = _in_use.get((_NO_GPU or like.place.is_cpu_place(), like.dtype))
-    return guarded.kernels[name] if guarded else PORTABLE[name]
+    guarded = _guarded_for(like)
+    return guarded.kernel(name, shape) if guarded else PORTABLE[name]
+
+
+def check_activations(q: Tensor, k: Tensor, v: Tensor, window: int | None, layer: int) -> None:
+    """Try the fused attention kernels on one sequence's activations from real weights, and replace any that fails."""
+    if guarded := _guarded_for(q):
+        guarded.check_activations(q, k, v, window, layer)
+
+
+def _guarded_for(tensor: Tensor) -> Guarded | None:
+    return _in_use.get((not _accelerator_in_use or tensor.place.is_cpu_place(), tensor.dtype))
 
 
 def fuses_blocks(hidden: Tensor) -> bool:
@@ -108,11 +181,10 @@ def _cpu_kernels() -> Guarded:
             "Install g++ or name a compiler in CXX; PADDLE_RL_KERNELS=portable silences this notice.",
             error,
         )
-        return Guarded({}, "float32")
-    return Guarded(operators.KERNELS, "float32")
+        return Guarded({}, "float32", by_shape=False)
+    return Guarded(operators.KERNELS, "float32", by_shape=False)
 
 
 @functools.cache
-def _gpu_kernels(dtype: str) -> Guarded:
-    gpu.prefer_exact_sums()
-    return Guarded(gpu.fused_kernels(dtype), dtype)
+def _accelerator_kernels(dtype: str) -> Guarded:
+    return Guarded(accelerator.fused_kernels(dtype), dtype, by_shape=True)

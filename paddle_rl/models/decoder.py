@@ -9,15 +9,18 @@ from paddle import Tensor, nn
 from paddle.distributed.fleet.utils import recompute
 
 from paddle_rl import kernels
-from paddle_rl.batch.packing import PackedBatch
+from paddle_rl.batch.packing import Continuation, PackedBatch, pack
 from paddle_rl.batch.records import Ints
+from paddle_rl.device import current_device
+from paddle_rl.models.architecture import Architecture
 from paddle_rl.models.layers import Block, Entropy, FusedBlock, Norm, Pass, ValueHead, Vocabulary, Weights
 from paddle_rl.models.quantization import packed_tensors
 from paddle_rl.models.spec import EMBEDDING, FINAL_NORM, LM_HEAD, VALUE_WEIGHT, ModelSpec
 from paddle_rl.parallel.layout import Place
 from paddle_rl.parallel.storage import unallocated_parameter
 from paddle_rl.parallel.tensor_parallel import TensorParallel
-from paddle_rl.tensors import to_tensor
+
+PROBE_TOKENS = 80  # more than a block of the KV cache
 
 
 @dataclass(frozen=True)
@@ -39,6 +42,11 @@ class Outputs:
     values: Tensor = None
 
 
+def shape_on_rank(architecture: Architecture, tensor: int) -> kernels.ModelShape:
+    heads, kv_heads = architecture.heads // tensor, max(1, architecture.kv_heads // tensor)
+    return kernels.ModelShape(architecture.hidden_size, heads, kv_heads, architecture.head_dim)
+
+
 class Decoder(nn.Layer):
     """Its tensors have no memory until they are loaded. Those in `shared` are another decoder's, used as they are."""
 
@@ -48,9 +56,9 @@ class Decoder(nn.Layer):
         super().__init__()
         self.spec, self.architecture, self.place = spec, spec.architecture, place
         self.dtype_name, self.tensor_group = dtype, tensor_group
-        self.heads = self.architecture.heads // place.tensor
-        self.kv_heads = max(1, self.architecture.kv_heads // place.tensor)
-        kernels.prepare(dtype, (self.heads, self.kv_heads, self.architecture.head_dim))
+        shape = shape_on_rank(self.architecture, place.tensor)
+        self.heads, self.kv_heads = shape.heads, shape.kv_heads
+        kernels.prepare(dtype, shape)
         self.inverse_frequencies = np.array(self.architecture.inverse_frequencies, np.float32)
         self.layouts = layouts = spec.layouts(place)
         self.weights = weights = self._create_weights(shared or {})
@@ -87,10 +95,11 @@ class Decoder(nn.Layer):
         *,
         recomputed: bool = False,
         dropout_seed: int | None = None,
+        attend: kernels.Attention | None = None,
     ) -> Tensor:
         """This stage's layers on a packed batch. `hidden` is the previous stage's output."""
         split = TensorParallel(self.tensor_group, self.place.sequence_parallel)
-        context = Pass(self._rotary(batch.positions), kernels.PackedAttention(batch), split, dropout_seed)
+        context = Pass(self._rotary(batch.positions), attend or kernels.PackedAttention(batch), split, dropout_seed)
         if self.place.is_first_stage:
             hidden = self._embed(batch.token_ids, context)
         for block in self.blocks:
@@ -100,10 +109,23 @@ class Decoder(nn.Layer):
                 hidden = block(hidden, context)
         return hidden if self.norm is None else self.norm(hidden)
 
+    @property
+    def needs_probe(self) -> bool:
+        """Whether fused attention may compute in 16 bits, where its accuracy depends on the size of the activations."""
+        return current_device().is_accelerator and self.dtype_name != "float32"
+
+    def probe_attention(self, hidden: Tensor | None) -> Tensor:
+        """A forward pass, in which each layer's activations go to the guard of the attention kernels."""
+        ids = np.random.default_rng(0).integers(self.architecture.vocab_size, size=PROBE_TOKENS + 1)
+        rows_multiple = self.place.tensor if self.place.sequence_parallel else 1
+        batch = pack([Continuation(0, ids[:-1], ids[-1:])], 2 * PROBE_TOKENS, row_multiple=rows_multiple)[0][0]
+        with paddle.no_grad():
+            return self(batch, hidden, attend=kernels.ProbingAttention(batch))
+
     def outputs(self, hidden: Tensor, rows: Ints, targets: Ints, wanted: Wanted) -> Outputs:
         """The heads, on the last stage: `rows` of `hidden` predict `targets`."""
         split = TensorParallel(self.tensor_group, self.place.sequence_parallel)
-        predicting = paddle.gather(split.enter(hidden), to_tensor(rows))
+        predicting = kernels.gather_rows(split.enter(hidden), rows)
         outputs = Outputs()
         if wanted.values:
             assert self.value_head is not None
@@ -135,4 +157,4 @@ class Decoder(nn.Layer):
         return kernels.Rotary(positions, self.inverse_frequencies, self.architecture.interleaved_rope)
 
     def _embed(self, token_ids: Ints, context: Pass) -> Tensor:
-        return self.vocabularies[EMBEDDING](to_tensor(token_ids), context.split)
+        return self.vocabularies[EMBEDDING](token_ids, context.split)

@@ -8,9 +8,9 @@ from typing import Literal
 import numpy as np
 import paddle
 from paddle import Tensor, nn
-from paddle.distributed.fleet.layers.mpu import mp_ops
 
 from paddle_rl import kernels
+from paddle_rl.batch.records import Ints
 from paddle_rl.models.quantization import quantized_linear
 from paddle_rl.models.spec import VALUE_BIAS, VALUE_WEIGHT, Layouts, ModelSpec
 from paddle_rl.parallel.pieces import ParameterLayout
@@ -148,11 +148,11 @@ class Vocabulary(nn.Layer):
 
     def __init__(self, weight: Tensor, layout: ParameterLayout) -> None:
         super().__init__()
-        self.weight, self.tokens, self.size = weight, layout.pieces[0].rows, layout.pieces[0].whole[0]
+        self.weight, self.tokens = weight, layout.pieces[0].rows
 
     def forward(
         self,
-        inputs: Tensor,
+        inputs: Ints | Tensor,
         split: TensorParallel,
         targets: np.ndarray | None = None,
         temperature: float = 1.0,
@@ -160,14 +160,19 @@ class Vocabulary(nn.Layer):
     ) -> Tensor | tuple[Tensor, Tensor]:
         """Embeds token ids; given `targets`, turns hidden states into their log-probabilities (and entropies)."""
         if targets is None:
-            if split.group is None:
-                return nn.functional.embedding(inputs, self.weight)
-            return split.leave(mp_ops._c_lookup_table(self.weight, inputs, self.tokens.start, self.size))
+            return self._embed(inputs, split)
         own = split.group and kernels.VocabularySlice(self.tokens.start, len(self.tokens), split.group)
         logprobs, entropies = kernels.token_logprobs(
             inputs, self.weight, targets, temperature, vocabulary=own, entropy=entropy
         )
         return logprobs if entropies is None else (logprobs, entropies)
+
+    def _embed(self, token_ids: Ints, split: TensorParallel) -> Tensor:
+        if split.group is None:
+            return kernels.gather_rows(self.weight, token_ids)
+        is_own = (token_ids >= self.tokens.start) & (token_ids < self.tokens.stop)
+        rows = kernels.gather_rows(self.weight, np.where(is_own, token_ids - self.tokens.start, 0))
+        return split.leave(rows * to_tensor(is_own[:, None], "float32").astype(rows.dtype))
 
 
 class ValueHead(nn.Layer):

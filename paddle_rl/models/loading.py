@@ -4,7 +4,8 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
-from paddle_rl.models.decoder import Decoder
+from paddle_rl.kernels import ModelShape
+from paddle_rl.models.decoder import Decoder, shape_on_rank
 from paddle_rl.models.folder import ModelFolder
 from paddle_rl.models.layers import Weights
 from paddle_rl.models.paddlenlp.plain import PlainSpec
@@ -23,6 +24,11 @@ def build_decoder(spec: ModelSpec, place: Place, dtype: str, tensor_group: Any, 
     from paddle_rl.models.paddlenlp.model import PlainModel
 
     return PlainModel(spec, dtype)
+
+
+def kernel_shape(spec: ModelSpec, tensor: int) -> ModelShape | None:
+    """None for a model in PaddleNLP's own class, which brings its own attention and norms."""
+    return None if isinstance(spec, PlainSpec) else shape_on_rank(spec.architecture, tensor)
 
 
 def load_weights(decoder: Decoder, source: WeightSource, keys: Iterable[str]) -> None:

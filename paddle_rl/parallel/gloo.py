@@ -15,9 +15,9 @@ import paddle
 from paddle import Tensor
 from paddle.base import core
 from paddle.distributed import collective, parallel
-from paddle.distributed.fleet.layers.mpu import mp_ops
 from paddle.distributed.fleet.meta_parallel.sharding import group_sharded_optimizer_stage2, group_sharded_stage3
 
+from paddle_rl.device import current_device
 from paddle_rl.errors import UserError
 from paddle_rl.parallel.links import Links, own_address
 from paddle_rl.parallel.storage import host_view
@@ -30,7 +30,7 @@ _SMALL_BYTES = 256 << 10  # below this a gloo call is all latency (3 ms), and ou
 
 def complete_gloo(links: Links) -> None:
     """Call once, after `init_parallel_env` and before `fleet.init`."""
-    if paddle.get_device() != "cpu":
+    if current_device().is_accelerator:
         return
     if not paddle.__version__.startswith(TESTED_RELEASES):
         raise UserError(f"Several CPU ranks need Paddle 3.3, not {paddle.__version__}. Install it, or use one process.")
@@ -38,12 +38,6 @@ def complete_gloo(links: Links) -> None:
     _give_groups_their_own_store()
     _replace_collectives(links)
     _replace_point_to_point(links)
-    stock = mp_ops._C_ops
-    mp_ops._C_ops = _Patched(
-        stock,
-        c_identity=lambda tensor, *_: tensor.clone(),
-        c_embedding=lambda table, *more: stock.c_embedding(table.astype("float32"), *more).astype(table.dtype),
-    )
     parallel.ParallelEnv._device_id = 0  # PipelineLayer reads it
     for module in group_sharded_optimizer_stage2, group_sharded_stage3:  # they assert a GPU and parse "gpu:0"
         module.core = _Patched(core, is_compiled_with_cuda=lambda: True)

@@ -1,4 +1,4 @@
-"""Plain TCP messages between ranks: for waiting without a time-out, for noticing a death, and for gloo's gaps.
+"""Plain TCP messages between ranks: for waiting without a time-out, and for gloo's gaps.
 
 Paddle's store cannot serve here: a request to it takes 40 ms, and it never frees a key.
 """
@@ -10,22 +10,20 @@ import secrets
 import socket
 import struct
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from queue import SimpleQueue
 from typing import Any
 
-SILENCE_SECONDS = 30
 _GREETING, _FRAME = struct.Struct("!32sI"), struct.Struct("!32sQ")  # token and rank; topic and size
 
 
 class Links:
     """Sends never wait for the receiver, and messages of one sender and topic arrive in order."""
 
-    def __init__(self, store: Any, rank: int, on_lost: Callable[[int], None]) -> None:
-        self._store, self._rank, self._on_lost = store, rank, on_lost
+    def __init__(self, store: Any, rank: int) -> None:
+        self._store, self._rank = store, rank
         self._outgoing: dict[int, tuple[socket.socket, threading.Lock]] = {}
         self._inboxes: dict[tuple[int, bytes], SimpleQueue[bytes]] = {}
-        self.handlers: dict[str, Callable[[int, bytes], None]] = {}  # topics that are acted on, not queued
         self._token = secrets.token_hex(16).encode()
         host = own_address()
         self._server = socket.create_server((host, 0), backlog=4096)
@@ -34,7 +32,7 @@ class Links:
 
     def send(self, rank: int, topic: str, content: bytes | memoryview = b"") -> None:
         connection, lock = self._outgoing.get(rank) or self._connect(rank)
-        # A peer that has died is reported through `on_lost`, which knows the cause better.
+        # A peer that has died is reported by the watchdog, which knows the cause better.
         with lock, contextlib.suppress(OSError):
             connection.sendall(_FRAME.pack(topic.encode(), len(content)))
             connection.sendall(content)
@@ -60,9 +58,6 @@ class Links:
                 self.send(rank, topic, content)
         return [content if rank == self._rank else self.receive(rank, topic) for rank in ranks]
 
-    def is_linked(self, rank: int) -> bool:
-        return rank in self._outgoing
-
     def _inbox(self, rank: int, topic: bytes) -> SimpleQueue[bytes]:
         return self._inboxes.setdefault((rank, topic), SimpleQueue())
 
@@ -78,33 +73,17 @@ class Links:
             threading.Thread(target=self._read, args=self._server.accept()[:1], name="link", daemon=True).start()
 
     def _read(self, connection: socket.socket) -> None:
-        _probe_when_silent(connection)
-        rank = None
         with connection, connection.makefile("rb") as stream, contextlib.suppress(OSError, struct.error):
-            token, claimed = _GREETING.unpack(stream.read(_GREETING.size))
+            token, rank = _GREETING.unpack(stream.read(_GREETING.size))
             if not hmac.compare_digest(token, self._token):
                 return
-            rank = claimed
             while True:
                 padded, size = _FRAME.unpack(stream.read(_FRAME.size))
                 topic, content = padded.rstrip(b"\0"), stream.read(size)
                 if len(content) < size:
                     break
-                if handler := self.handlers.get(topic.decode()):
-                    handler(rank, content)
-                else:
-                    self._inbox(rank, topic).put(content)
-        if rank is not None:
-            self._on_lost(rank)
+                self._inbox(rank, topic).put(content)
 
 
 def own_address() -> str:
     return os.environ["PADDLE_CURRENT_ENDPOINT"].split(":")[0]
-
-
-def _probe_when_silent(connection: socket.socket) -> None:
-    """The kernel answers these probes, so a rank that is merely busy is never taken for dead."""
-    connection.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
-    for name, value in ("TCP_KEEPIDLE", 5), ("TCP_KEEPINTVL", 5), ("TCP_KEEPCNT", SILENCE_SECONDS // 5 - 1):
-        if hasattr(socket, name):
-            connection.setsockopt(socket.IPPROTO_TCP, getattr(socket, name), value)

@@ -1,4 +1,4 @@
-"""Keep tensors off the device while no phase needs them: in pinned memory beside a GPU, on disk beside a CPU."""
+"""Keep tensors off the device while no phase needs them: in host memory beside an accelerator, on disk beside a CPU."""
 
 import tempfile
 from collections.abc import Callable, Hashable, Iterator, Mapping
@@ -9,6 +9,7 @@ from typing import Protocol
 import paddle
 from paddle import Tensor
 
+from paddle_rl.device import Accelerator, current_device
 from paddle_rl.errors import RunStopped
 from paddle_rl.parallel.storage import adopt, host_view, release
 
@@ -19,15 +20,16 @@ class Shelf(Protocol):
     def take(self, key: Hashable, like: Tensor) -> Tensor: ...
 
 
-class PinnedShelf:
-    def __init__(self) -> None:
+class HostShelf:
+    def __init__(self, device: Accelerator) -> None:
+        self._device = device
         self._copies: dict[Hashable, Tensor] = {}
 
     def put(self, key: Hashable, tensor: Tensor) -> None:
-        self._copies[key] = tensor.detach().pin_memory()
+        self._copies[key] = self._device.to_host(tensor)
 
     def take(self, key: Hashable, like: Tensor) -> Tensor:
-        return self._copies[key].cuda()
+        return self._device.from_host(self._copies[key])
 
 
 class DiskShelf:
@@ -60,7 +62,8 @@ class DiskShelf:
 
 
 def make_shelf(folder: Path) -> Shelf:
-    return DiskShelf(folder) if paddle.get_device() == "cpu" else PinnedShelf()
+    device = current_device()
+    return HostShelf(device) if isinstance(device, Accelerator) else DiskShelf(folder)
 
 
 class Residency:

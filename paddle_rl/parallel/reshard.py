@@ -13,6 +13,15 @@ from paddle_rl.parallel.storage import adopt, read_piece, release, write_piece
 from paddle_rl.parallel.world import World
 
 
+def _turn(sender: int, receiver: int) -> tuple[int, int]:
+    """A message's place in an order that all ranks follow.
+
+    NCCL runs a batch of messages at once, but a plug-in runs them one by one, and there two ranks that both send first
+    wait for ever. Pairs with the same XOR share no rank, so they still work side by side.
+    """
+    return sender ^ receiver, sender
+
+
 class ReshardController:
     def __init__(
         self,
@@ -41,16 +50,19 @@ class ReshardController:
             release(parameter)
 
     def _run(self, exchange: Exchange) -> None:
-        operations, arrivals = [], []
+        own = self.world.rank
+        operations, arrivals = {}, []
         for ranks, transfers in exchange.sends:
             message = paddle.concat([self._read(transfer).flatten() for transfer in transfers])
-            operations += [dist.P2POp(dist.isend, message, rank) for rank in ranks]
+            for rank in ranks:
+                operations[_turn(own, rank)] = dist.P2POp(dist.isend, message, rank)
         for rank, transfers in exchange.receives:
             message = paddle.empty([sum(transfer.target.size for transfer in transfers)], self.dtype)
-            operations.append(dist.P2POp(dist.irecv, message, rank))
+            operations[_turn(rank, own)] = dist.P2POp(dist.irecv, message, rank)
             arrivals.append((message, transfers))
-        for task in dist.batch_isend_irecv(operations) if operations else ():
-            task.wait()
+        if operations:
+            for task in dist.batch_isend_irecv([operations[turn] for turn in sorted(operations)]):
+                task.wait()
         for transfer in exchange.copies:
             self._write(transfer, self._read(transfer))
         for message, transfers in arrivals:

@@ -17,6 +17,7 @@ from paddle.distributed.fleet.meta_parallel.sharding import group_sharded_stage2
 from paddle.distributed.fleet.meta_parallel.sharding.group_sharded_optimizer_stage2 import GroupShardedOptimizerStage2
 from paddle.distributed.fleet.meta_parallel.sharding.group_sharded_stage3 import GroupShardedStage3
 
+from paddle_rl.device import current_device
 from paddle_rl.parallel.layout import assign_owners
 from paddle_rl.parallel.pieces import ParameterLayout
 from paddle_rl.parallel.storage import unallocated_parameter
@@ -117,10 +118,13 @@ class ShardedGradients(ShardedOptimizerState):
         self, model: nn.Layer, parameters: Mapping[str, Tensor], layouts: Mapping[str, ParameterLayout], mesh: Mesh
     ) -> None:
         super().__init__(model, parameters, layouts, mesh)
-        partition = _Partition(self.ordered, _idle_optimizer(self.ordered), mesh.sharding, pretrain_sync_models=False)
+        device, optimizer = _fleet_device(), _idle_optimizer(self.ordered)
+        partition = _Partition(self.ordered, optimizer, mesh.sharding, device=device, pretrain_sync_models=False)
         self._check_owners(partition.param2rank)
         group_sharded_stage2.logger_.setLevel(logging.WARNING)
-        self.hooks = group_sharded_stage2.GroupShardedStage2(model, partition, mesh.sharding, buffer_max_size=0)
+        self.hooks = group_sharded_stage2.GroupShardedStage2(
+            model, partition, mesh.sharding, buffer_max_size=0, device=device
+        )
         self.hooks._fresh_trainable()
         # Fleet arms its hooks once per forward pass, but a pipeline runs several backward passes in a row.
         self.hooks._grad_reduced = _AlwaysArmed()
@@ -154,7 +158,13 @@ class ShardedWeights(Replicated):
         # sync_comm: prefetching assumes one fixed order of layers, which tied weights, recomputation and 1F1B break.
         optimizer = _idle_optimizer(list(parameters.values()))
         self.hooks = _Slices(
-            model, optimizer, mesh.sharding, segment_size=0, pretrain_sync_models=False, sync_comm=True
+            model,
+            optimizer,
+            mesh.sharding,
+            device=_fleet_device(),
+            segment_size=0,
+            pretrain_sync_models=False,
+            sync_comm=True,
         )
 
     def storage(self, key: str) -> Tensor:
@@ -178,6 +188,12 @@ class _Slices(GroupShardedStage3):
         length = buffer_size // self._group.nranks
         parameter.fw_storage = unallocated_parameter((length,), parameter.dtype, trainable=False)
         parameter.status = "part"
+
+
+def _fleet_device() -> str:
+    """Fleet knows no CPU ranks, so those pass for GPUs."""
+    device = current_device()
+    return device.kind if device.is_accelerator else "gpu"
 
 
 def _idle_optimizer(parameters: list[Tensor]) -> Any:

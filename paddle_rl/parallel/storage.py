@@ -8,6 +8,8 @@ import numpy as np
 import paddle
 from paddle import Tensor
 
+from paddle_rl.device import current_device
+from paddle_rl.errors import UserError
 from paddle_rl.parallel.pieces import ParameterLayout, Piece
 from paddle_rl.tensors import to_tensor
 
@@ -69,3 +71,19 @@ def write_piece(stored: Tensor, layout: ParameterLayout, piece: Piece, values: T
         layout.view(host_view(stored), piece)[...] = host_view(values).reshape(shape)
     else:
         layout.view(stored.detach(), piece)[...] = values.reshape(shape)
+
+
+def require_writes_through_views(dtype: str) -> None:
+    """Where a device lacks a kernel, Paddle runs the CPU's on a copy, and a write through a view is silently lost."""
+    layout = ParameterLayout((3, 4), (Piece("probe", (3, 4), range(3), range(4)),))
+    piece = layout.pieces[0].within(range(1, 3), range(1, 3))
+    assert piece is not None
+    expected = np.pad(np.ones((2, 2)), [(1, 0), (1, 1)])
+    for kind in {dtype, "float32"}:  # of weights, and of gradients
+        stored = paddle.zeros(layout.shape, kind)
+        write_piece(stored, layout, piece, paddle.ones([piece.size], kind))
+        if not np.array_equal(stored.astype("float32").numpy(), expected):
+            raise UserError(
+                f"The device {current_device()} loses {kind} writes to a part of a tensor, so it would train wrong "
+                "weights. Its Paddle plug-in needs the kernel set_value_with_tensor: upgrade it, or set device=cpu."
+            )

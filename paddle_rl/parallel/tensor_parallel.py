@@ -1,4 +1,7 @@
-"""The communication around a split layer, made of the operators inside fleet's parallel layers."""
+"""The communication around a split layer, made of the operators inside fleet's parallel layers.
+
+They are told to skip their copy, for which CPUs have no kernel and plug-in devices none in bfloat16.
+"""
 
 from dataclasses import dataclass
 from typing import Any
@@ -19,11 +22,13 @@ class TensorParallel:
             return hidden
         if self.sequence:
             return sequence_parallel_utils.AllGatherOp.apply(hidden)
-        return mp_ops._c_identity(hidden, group=self.group)
+        return mp_ops._c_identity(hidden, group=self.group, skip_c_identity_dynamic=True)
 
     def leave(self, partial: Tensor) -> Tensor:
         """The sum of the ranks' partial results, laid out as between layers."""
         return sequence_parallel_utils.ReduceScatterOp.apply(partial) if self.sequence else self.sum(partial)
 
     def sum(self, partial: Tensor) -> Tensor:
-        return partial if self.group is None else mp_ops._mp_allreduce(partial, group=self.group)
+        if self.group is None:
+            return partial
+        return mp_ops._mp_allreduce(partial, group=self.group, skip_c_identity_dynamic=True)

@@ -1,6 +1,5 @@
 """This process among the ranks of a job. With one rank, every exchange is the identity."""
 
-import atexit
 import json
 import logging
 import os
@@ -15,36 +14,44 @@ from paddle.base import core
 from paddle.distributed import fleet
 from paddle.distributed.fleet.utils import log_util
 
-from paddle_rl.errors import UserError
+from paddle_rl.device import current_device
 from paddle_rl.parallel.gloo import complete_gloo
 from paddle_rl.parallel.layout import Layout, Place
+from paddle_rl.parallel.links import Links
 from paddle_rl.parallel.watchdog import Watchdog
 from paddle_rl.tensors import to_tensor
+
+_WAITING, _EXCHANGING = "waiting for the other ranks", "exchanging results"
 
 
 class World:
     def __init__(self, rank: int = 0, ranks: int = 1) -> None:
         self.rank, self.ranks = rank, ranks
-        self.watchdog: Watchdog | None = None
+        self.watchdog = Watchdog(rank, ranks)
         if ranks > 1:
             _quieten_fleet()
             dist.init_parallel_env()
-            self.watchdog = Watchdog(core.create_or_get_global_tcp_store(), rank, ranks)
-            atexit.register(self.watchdog.leave)
-            complete_gloo(self.watchdog.links)
+            store = core.create_or_get_global_tcp_store()
+            self.watchdog.start(store)
+            self._links = Links(store, rank)
+            self.barrier()
+            complete_gloo(self._links)
+            _open_communicator(None)
 
     def barrier(self) -> None:
         """Waits for as long as it takes. The exchanges below start with it, so uneven phases trip no time-out."""
-        if self.watchdog:
-            self.watchdog.links.meet(range(self.ranks), "barrier")
+        if self.ranks > 1:
+            with self.watchdog.watching(_WAITING):
+                self._links.meet(range(self.ranks), "barrier")
 
     def sum(self, values: np.ndarray) -> np.ndarray:
         if self.ranks == 1 or not values.size:
             return values
         self.barrier()
-        total = to_tensor(values)
-        dist.all_reduce(total)
-        return total.numpy()
+        with self.watchdog.watching(_EXCHANGING):
+            total = to_tensor(values)
+            dist.all_reduce(total)
+            return total.numpy()
 
     def gather(self, value: Any) -> list[Any]:
         """Every rank's JSON value, on every rank. Paddle's own object collectives would unpickle."""
@@ -52,9 +59,20 @@ class World:
             return [value]
         text = np.frombuffer(json.dumps(value).encode(), np.uint8)
         sizes = self.sum(np.eye(1, self.ranks, self.rank, np.int64)[0] * len(text))
-        parts: list[paddle.Tensor] = []
-        dist.all_gather(parts, to_tensor(np.pad(text, (0, sizes.max() - len(text)))))
-        return [json.loads(part.numpy()[:size].tobytes()) for part, size in zip(parts, sizes, strict=True)]
+        with self.watchdog.watching(_EXCHANGING):
+            parts: list[paddle.Tensor] = []
+            dist.all_gather(parts, to_tensor(np.pad(text, (0, sizes.max() - len(text)))))
+            texts = [part.numpy()[:size].tobytes() for part, size in zip(parts, sizes, strict=True)]
+        return [json.loads(text) for text in texts]
+
+
+def _open_communicator(group: Any) -> None:
+    """Make a group's communicator now. Its buffers lie outside Paddle's pool, which by its first real use is full.
+
+    A reshard also needs the whole job's to exist, because ranks with nothing to move skip its rounds.
+    """
+    if current_device().is_accelerator:
+        dist.all_reduce(paddle.zeros([1]), group=group)
 
 
 def _quieten_fleet() -> None:
@@ -92,8 +110,6 @@ class Mesh:
 
     def _start_fleet(self) -> None:
         layout, everyone = self.layout, range(self.world.ranks)
-        if Mesh._fleet_layout not in (None, layout):
-            raise UserError("fleet holds one layout per process. Launch again to train with another.")
         self.strategy = fleet.DistributedStrategy()
         self.strategy.hybrid_configs = {
             "order": ["dp", "pp", "sharding", "sep", "mp"],
@@ -107,7 +123,8 @@ class Mesh:
         self.strategy.hybrid_configs["sharding_configs"].use_reduce_avg = False
         self.strategy.pipeline_configs = {"p2p_cache_shape": False, "enable_partial_send_recv": False}
         self.world.barrier()  # groups are made with a time-out, and one rank may have been downloading
-        if Mesh._fleet_layout is None:
+        if Mesh._fleet_layout != layout:
+            fleet.base.topology._HYBRID_PARALLEL_GROUP = None  # or fleet would keep the groups of an earlier layout
             fleet.init(is_collective=True, strategy=self.strategy, log_level="ERROR")
             Mesh._fleet_layout = layout
         self.topology = topology = fleet.get_hybrid_communicate_group()
@@ -123,6 +140,10 @@ class Mesh:
             self.rollout = self.tensor
         elif degree > 1:
             self.rollout = self._own_group([list(everyone[start : start + degree]) for start in everyone[::degree]])
+        stages = topology.get_pipe_parallel_group() if layout.pipeline > 1 else None
+        for group in self.data, self.sharding, self.tensor, stages, self.end_stages, self.rollout:
+            if group is not None:
+                _open_communicator(group)
 
     def _own_group(self, partition: list[list[int]]) -> Any:
         groups = [(ranks, dist.new_group(ranks)) for ranks in partition]  # every rank takes part in making each

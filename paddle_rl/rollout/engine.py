@@ -24,7 +24,7 @@ if TYPE_CHECKING:
 logger = logging.getLogger(__name__)
 
 PREFILL_ROWS = 2048  # in one forward pass; a longer prompt runs alone
-PREFILL_CONTEXT = 32768  # the same with their cached prefixes, which a GPU's attention copies out of the cache
+PREFILL_CONTEXT = 32768  # the same with their cached prefixes, which fused attention copies out of the cache
 FREE_MEMORY_SHARE = 0.6  # for the cache; the rest is for activations and logits
 
 
@@ -90,7 +90,8 @@ class Engine:
         # Enough for the largest sequences that could run together, and for the prompt that waits to join them.
         enough = int(sum(np.sort(counts)[-config.max_sequences - 1 :].sum() for counts in (shared, per_sample)))
         if config.kv_cache_tokens is None:
-            allowed = self._least_of_all_ranks(int(shape.blocks_in_free_memory() * FREE_MEMORY_SHARE))
+            free = shape.blocks_in_free_memory(at_most=int(max(fewest, enough) / FREE_MEMORY_SHARE) + 2)
+            allowed = self._least_of_all_ranks(int(free * FREE_MEMORY_SHARE))
         else:
             allowed = -(-config.kv_cache_tokens // size)
         if allowed < fewest and not self._warned_of_small_cache:

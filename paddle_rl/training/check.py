@@ -3,15 +3,13 @@
 import logging
 from statistics import fmean, median
 
-import psutil
-
 from paddle_rl.config.pipeline import Pipeline
 from paddle_rl.config.schema import Config
+from paddle_rl.device import Device
 from paddle_rl.errors import UserError
 from paddle_rl.models.paddlenlp.plain import PlainSpec
 from paddle_rl.monitoring import check_loggers
 from paddle_rl.parallel.world import World
-from paddle_rl.training.device import import_paddle, select_dtype
 from paddle_rl.training.inputs import Inputs
 from paddle_rl.training.memory import GIB, Workload, estimate_memory, suggest_layout
 from paddle_rl.training.plan import choose_layout, load_tokenizer, plan_models
@@ -25,7 +23,7 @@ USABLE_SHARE = 0.9  # an allocator cannot fill a device
 
 
 class Check:
-    def __init__(self, world: World, device: str, ranks: int | None, device_gib: float | None, steps: int) -> None:
+    def __init__(self, world: World, device: Device, ranks: int | None, device_gib: float | None, steps: int) -> None:
         """`device_gib` asks about GPUs of that size, whatever this machine has."""
         self._world, self._device, self._steps = world, device, steps
         self._ranks, self._device_gib = ranks or world.ranks, device_gib
@@ -49,8 +47,8 @@ class Check:
         plan = plan_models(config, load_tokenizer(config), weights=False)
         layout, rollout_tensor = choose_layout(config.parallel, self._ranks, plan)
         length = self._check_inputs(config) if has_data else config.data.max_prompt_tokens
-        dtype = select_dtype(config.dtype, self._device) if self._device_gib is None else config.dtype
-        work = Workload(length, "gpu" if self._device_gib else self._device, dtype.replace("auto", "bfloat16"))
+        dtype = self._device.choose_dtype(config.dtype) if self._device_gib is None else config.dtype
+        work = Workload(length, "gpu" if self._device_gib else self._device.kind, dtype.replace("auto", "bfloat16"))
         estimates = estimate_memory(config, plan, layout, rollout_tensor, work)
         measured = (
             rehearse(config, plan, self._world, dtype, self._steps)
@@ -91,9 +89,8 @@ class Check:
         return length
 
     def _own_memory(self) -> float:
-        if self._device == "gpu":
-            return import_paddle().device.cuda.get_device_properties().total_memory / GIB
-        return psutil.virtual_memory().total / GIB / self._ranks
+        total = self._device.total_bytes() / GIB
+        return total if self._device.is_accelerator else total / self._ranks
 
 
 def _table(estimates: dict[str, float], measured: list[dict[str, float]]) -> str:

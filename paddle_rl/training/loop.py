@@ -43,7 +43,7 @@ class Loop:
 
     def save(self) -> None:
         self.method.sync()
-        with self.phases("save", measured=False):
+        with self.phases("save", measured=False), self.world.watchdog.excused():  # a disk may take any time
             self.saver.save(self.roles, self.progress)
 
     def _step(self, step: int) -> None:

@@ -13,8 +13,9 @@ from paddle_rl.parallel.layout import Layout, Place
 from paddle_rl.training.plan import ModelPlan, RolePlan, choose_layout, fitting_degrees
 
 GIB = 2**30
-PROCESS_BYTES = {"cpu": 0.4 * GIB, "gpu": 1.5 * GIB}  # libraries; on a GPU, its context and communication buffers
-HEAD_CHUNK_BYTES = {"cpu": 2**25, "gpu": 2**30}
+PROCESS_BYTES = {"cpu": 0.4 * GIB, "accelerator": 1.5 * GIB}  # libraries, or a context and communication buffers
+HEAD_CHUNK_BYTES = {"cpu": 2**25, "accelerator": 2**30}
+GATHERED_BYTES = 2 * GIB  # the most of one layer's keys and values that an accelerator copies for a decoding step
 QUANTIZED_BYTES = {"nf4": 0.5625, "int8": 1.0625}
 
 
@@ -25,6 +26,10 @@ class Workload:
     prompt_tokens: int
     device: str
     dtype: str
+
+    @property
+    def device_class(self) -> str:
+        return "cpu" if self.device == "cpu" else "accelerator"
 
     @property
     def element(self) -> int:
@@ -47,7 +52,7 @@ def estimate_memory(
     """GiB by phase, on the fullest rank."""
     places = [layout.place(layout.rank_at(0, stage, 0, 0)) for stage in {0, layout.pipeline - 1}]
     stages = [_Stage(config, plan, layout, rollout_tensor, place, work).phases() for place in places]
-    return {phase: (max(one[phase] for one in stages) + PROCESS_BYTES[work.device]) / GIB for phase in stages[0]}
+    return {phase: (max(one[phase] for one in stages) + PROCESS_BYTES[work.device_class]) / GIB for phase in stages[0]}
 
 
 _known_layouts: dict[tuple[str, Place], Layouts] = {}
@@ -157,7 +162,7 @@ class _Stage:
         )
         kept = (between if role.recompute else layer) * len(role.spec.layers(place)) * (place.stages - place.stage)
         elements = self._rows() * (2 * layer + kept * backward)
-        return elements * self.work.element + HEAD_CHUNK_BYTES[self.work.device] * place.is_last_stage
+        return elements * self.work.element + HEAD_CHUNK_BYTES[self.work.device_class] * place.is_last_stage
 
     def _generation(self) -> float:
         rollout, model = self.config.rollout, self.plan.actor.spec.architecture
@@ -170,7 +175,11 @@ class _Stage:
         per_token = (
             2 * model.layers * max(1, model.kv_heads // self.rollout_tensor) * model.head_dim * self.work.element
         )
-        return (rollout.kv_cache_tokens or tokens) * per_token + sequences * model.vocab_size * 4 * 3
+        gathered = 0.0
+        if self.work.device_class == "accelerator":  # where each sequence has its own copy of a shared prompt
+            contexts = sequences * (self.work.prompt_tokens + rollout.max_new_tokens)
+            gathered = min(GATHERED_BYTES, contexts * per_token / model.layers)
+        return (rollout.kv_cache_tokens or tokens) * per_token + gathered + sequences * model.vocab_size * 4 * 3
 
 
 def suggest_layout(

@@ -38,6 +38,7 @@ class Optimizer:
         self._residency: dict[str, Residency] = {}  # one parameter's state at a time visits the device
         weights = saved or role.plan.starting_weights(role.placement.seed)
         for key in self.keys:
+            role.mesh.world.watchdog.beat()
             self._state[key] = self._initial_state(role.shards.layouts[key], weights, saved if updates else None)
             self._residency[key] = Residency(partial(self._state.__getitem__, key), shelf)
             self._residency[key].park()
@@ -100,7 +101,8 @@ class Optimizer:
                 yield Entry(key, f"{slot}/", self._rule.slot_layout(layout, slot), partial(self._read, key, slot))
 
     def _read(self, key: str, slot: str) -> np.ndarray:
-        if slot not in self._state[key]:  # a float32 weight is its own master
-            return to_numpy(self.role.shards.storage(key))
-        with self._residency[key].resident():
-            return to_numpy(self._state[key][slot])
+        with self.role.mesh.world.watchdog.watching("in the save phase"):
+            if slot not in self._state[key]:  # a float32 weight is its own master
+                return to_numpy(self.role.shards.storage(key))
+            with self._residency[key].resident():
+                return to_numpy(self._state[key][slot])

@@ -63,11 +63,15 @@ def _evaluation_digest(config: Config, plan: ModelPlan, prompts: Prompts) -> str
 def refuse_repeated_overwrite(config: Config, folder: RunFolder) -> None:
     """For an unfinished run. Repeating a stopped command, as a scheduler does, must not delete what it achieved."""
     steps = folder.saved_steps() if config.overwrite else []
+    if not steps:
+        return
     try:
-        repeated = steps and Checkpoint(folder.checkpoint(steps[-1])).state["config"] == config.model_dump(mode="json")
+        old = dict(_flattened(Checkpoint(folder.checkpoint(steps[-1])).state["config"]))
     except UserError:  # a damaged run may be replaced
         return
-    if repeated:
+    new = dict(_flattened(config.model_dump(mode="json")))
+    # Only the old keys count, because a later release knows more. A doubt ends in a refusal, which loses nothing.
+    if all(key in new and new[key] == value for key, value in old.items()):
         raise UserError(
             f"overwrite: this same command began the run in {folder.path}, which stopped at step {steps[-1]}. Continue "
             "with overwrite=false (in PaddleNLP's form, --overwrite_output_dir false), or delete the folder."

@@ -10,8 +10,8 @@ from paddle_rl.batch.records import Ints, Message
 from paddle_rl.config.rewards import ModelRewardConfig
 from paddle_rl.data.answers import scored_text
 from paddle_rl.data.tokenizer import Tokenizer
+from paddle_rl.device import select_device
 from paddle_rl.parallel.world import Mesh, World
-from paddle_rl.training.device import select_device, select_dtype
 from paddle_rl.training.plan import plan_reward_model
 from paddle_rl.training.role import Placement, Role
 
@@ -64,5 +64,5 @@ def load_text_scorer(config: ModelRewardConfig) -> Callable[[Sequence[Content], 
     """A whole reward model in this process, for the reward server."""
     plan = plan_reward_model(config)
     plan.starting_weights(0).check()
-    dtype = select_dtype("auto", select_device("auto"))
+    dtype = select_device("auto").choose_dtype("auto")
     return RewardModel(Role(plan, Placement(Mesh(World()), dtype, micro_batch_tokens=4096))).score

@@ -1,7 +1,7 @@
 """A model in one of its roles: loaded into a layout, offloaded between its phases, and run on packed batches."""
 
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass
 from typing import Literal
 
@@ -64,16 +64,29 @@ class Role:
         self._load(trained_weights or starting, trainable)
         self.frozen = Residency(lambda: {key: self.shards.storage(key) for key in frozen}, shelf)
         self.trained = Residency(lambda: {key: self.shards.storage(key) for key in trainable}, shelf)
+        if decoder.needs_probe:
+            self._probe_attention()
         self.frozen.park()
         self.trained.park()
 
     def _load(self, source: WeightSource, keys: Sequence[str]) -> None:
-        if not self._flat:
-            load_weights(self.decoder, source, [key for key in keys if key in self.decoder.layouts])
-            return
         for key in keys:
-            values = self.shards.layouts[key].assemble(source, numpy_dtype(self.placement.dtype))
-            adopt(self.shards.storage(key), from_numpy(values))
+            self.mesh.world.watchdog.beat()
+            if self._flat:
+                values = self.shards.layouts[key].assemble(source, numpy_dtype(self.placement.dtype))
+                adopt(self.shards.storage(key), from_numpy(values))
+            elif key in self.decoder.layouts:
+                load_weights(self.decoder, source, [key])
+
+    def _probe_attention(self) -> None:
+        """Collective. Every replica makes the same pass."""
+
+        def stage(number: int, received: Tensor | None) -> Tensor:
+            hidden = self.decoder.probe_attention(received)
+            return paddle.zeros([]) if self.mesh.place.is_last_stage else hidden
+
+        with self._lender.frozen.resident() if self._lender else nullcontext():
+            run_micro_batches(self.mesh, stage, 1, backward=False)
 
     def lendable(self, other: RolePlan) -> dict[str, Tensor]:
         """The tensors that `other` would load with the same values, where neither role changes them."""
@@ -125,6 +138,7 @@ class Role:
         )[mesh.replica]
 
         def stage(number: int, received: Tensor | None) -> Tensor:
+            mesh.world.watchdog.beat()
             batch = batches[number]
             seed = (
                 int(np.random.default_rng([*dropout_key, mesh.replica, number]).integers(2**31))

@@ -1,7 +1,7 @@
 """All models of a run, loaded."""
 
 from collections.abc import Iterator
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import contextmanager
 from pathlib import Path
 
 from paddle_rl.config.optimizer import OptimizerConfig
@@ -60,6 +60,7 @@ class RolloutModel:
         mesh, spec, dtype = actor.mesh, actor.plan.spec, actor.placement.dtype
         self._actor, self.decoder = actor, actor.decoder
         self._controller: ReshardController | None = None
+        self._probed = False
         if mesh.layout.serves_rollout(mesh.rollout_place.tensor):
             return
         self.decoder = decoder = Decoder(spec, mesh.rollout_place, dtype, mesh.rollout)
@@ -73,16 +74,20 @@ class RolloutModel:
         plan = plan_reshard(spec.layouts, mesh.layout, mesh.rollout_place.tensor, bucket)
         self._controller = ReshardController(plan, mesh.world, actor.shards, decoder.weights, decoder.layouts)
 
-    def current(self, phases: Phases) -> AbstractContextManager[None]:
-        """Collective. Inside, `decoder` has the actor's present weights."""
-        return self._resharded(self._controller, phases) if self._controller else self._actor.resident()
-
     @contextmanager
-    def _resharded(self, controller: ReshardController, phases: Phases) -> Iterator[None]:
+    def rollout_phase(self, phases: Phases) -> Iterator[None]:
+        """Collective. Inside, `decoder` has the actor's present weights."""
+        if self._controller is None:
+            with phases("rollout"), self._actor.resident():
+                yield
+            return
         with phases("reshard"), self._actor.trained.resident():
-            controller.fill()
+            self._controller.fill()
         try:
-            with self._frozen.resident():
+            with phases("rollout"), self._frozen.resident():
+                if not self._probed and self.decoder.needs_probe:  # its heads may be split otherwise than the actor's
+                    self.decoder.probe_attention(None)
+                self._probed = True
                 yield
         finally:
-            controller.free()
+            self._controller.free()

@@ -12,11 +12,13 @@ from paddle_rl import kernels
 from paddle_rl.config.algorithm import PRESETS, AlgorithmConfig
 from paddle_rl.config.files import dump_config
 from paddle_rl.config.schema import Config
+from paddle_rl.device import Device
 from paddle_rl.errors import UserError
+from paddle_rl.models.loading import kernel_shape
 from paddle_rl.monitoring import Monitor, check_loggers
+from paddle_rl.parallel.storage import require_writes_through_views
 from paddle_rl.parallel.world import Mesh, World
 from paddle_rl.training.checkpoint import Checkpoint
-from paddle_rl.training.device import select_dtype
 from paddle_rl.training.inputs import Inputs
 from paddle_rl.training.loop import Callback, Loop, is_finished
 from paddle_rl.training.methods import Context
@@ -35,11 +37,12 @@ SHARED_FOLDER_PATIENCE = 10.0  # network file systems may show a new file late
 
 
 def run(
-    config: Config, folder: RunFolder, world: World, device: str, callbacks: Sequence[Callback], stage: int | None
+    config: Config, folder: RunFolder, world: World, device: Device, callbacks: Sequence[Callback], stage: int | None
 ) -> dict[str, float]:
     """`stage` is the run's place in its pipeline, if it has one."""
-    leads, dtype = world.rank == 0, select_dtype(config.dtype, device)
-    _require_shared_folder(folder.path, world)
+    leads, dtype = world.rank == 0, device.choose_dtype(config.dtype)
+    world.watchdog.configure(config.parallel.stall_seconds, folder.path / "train.log" if leads else None)
+    require_shared_folder(folder.path, world)
     checkpoint = _starting_point(config, folder)
     same_run = checkpoint is not None and folder.holds(checkpoint.path)
     with ExitStack() as stack:
@@ -54,7 +57,10 @@ def run(
         _check_preset(config.algorithm)
         identity = run_identity(config, plan, inputs.prompts)
         progress = _progress(checkpoint, inputs, plan, identity, same_run)
-        logger.info("Device %s, dtype %s, %s, %s", device, dtype, kernels.prepare(dtype), layout)
+        with world.watchdog.watching("checking the device"):
+            require_writes_through_views(dtype)
+            kernels_in_use = kernels.prepare(dtype, kernel_shape(plan.actor.spec, layout.tensor))
+        logger.info("Device %s, dtype %s, %s, %s", device, dtype, kernels_in_use, layout)
 
         phases, roles = stack.enter_context(Phases(world)), None
         if not is_finished(progress, inputs):
@@ -149,7 +155,7 @@ def _progress(
     return progress
 
 
-def _require_shared_folder(path: Path, world: World) -> None:
+def require_shared_folder(path: Path, world: World) -> None:
     if world.ranks == 1:
         return
     probe = path / f".shared-{world.gather(secrets.token_hex(8))[0]}"

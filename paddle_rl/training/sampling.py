@@ -52,7 +52,7 @@ class EpisodeMaker:
             futures = self._generate(
                 requests[self._mesh.rollout_replica :: self._mesh.rollout_replicas], config, scorer, greedy
             )
-            with self._phases("reward"):
+            with self._phases("reward"), self._mesh.world.watchdog.excused():
                 while wait([future for _, future in futures], timeout=0.2).not_done:
                     if self._signals.received:
                         raise _Abandoned
@@ -87,6 +87,7 @@ class EpisodeMaker:
                 futures.append((samples, scorer.submit(samples)))
 
         def after_decode_step(tokens: int) -> None:
+            self._mesh.world.watchdog.beat()
             self._on_tokens(tokens * self._mesh.rollout_replicas)
             stop = self._signals.received
             if group is not None:  # the ranks of a replica must leave the engine at the same step
@@ -98,7 +99,7 @@ class EpisodeMaker:
             if stop:
                 raise _Abandoned
 
-        with self._roles.rollout.current(self._phases), self._phases("rollout"):
+        with self._roles.rollout.rollout_phase(self._phases):
             self._engine.generate(requests, config, greedy=greedy, on_group=judge, on_tokens=after_decode_step)
         return futures
 

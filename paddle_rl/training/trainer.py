@@ -8,9 +8,9 @@ from typing import TYPE_CHECKING
 
 from paddle_rl.config.pipeline import Pipeline
 from paddle_rl.config.schema import Config
+from paddle_rl.device import Device, select_device
 from paddle_rl.errors import PaddleRLError
 from paddle_rl.monitoring import log_to
-from paddle_rl.training.device import select_device
 from paddle_rl.training.run_folder import RunFolder
 from paddle_rl.training.stopping import AgreedStop
 
@@ -35,18 +35,12 @@ class Trainer:
         """Start or continue the run, and return the metrics of its last step."""
         config = self._config
         with log_to(None):
-            world, device = join_job(config)
+            world, device = join_job(wanted_device(config))
             if isinstance(config, Pipeline):
                 return self._run_stages(config, world, device)
-            return self._run(config, world, device)
+            return run_in_folder(config, world, device, self._callbacks)
 
-    def _run(self, config: Config, world: "World", device: str, stage: int | None = None) -> dict[str, float]:
-        from paddle_rl.training.run import run
-
-        with _working_in(config.output_dir, world) as folder:
-            return run(config, folder, world, device, self._callbacks, stage)
-
-    def _run_stages(self, pipeline: Pipeline, world: "World", device: str) -> dict[str, float]:
+    def _run_stages(self, pipeline: Pipeline, world: "World", device: Device) -> dict[str, float]:
         """A stage that has finished returns at once, so the same command resumes where the pipeline stopped."""
         from paddle_rl.training.stages import check_stages, is_evaluated, link_final, start_afresh
 
@@ -58,18 +52,34 @@ class Trainer:
             for number, stage in enumerate(pipeline.stages):
                 logger.info("Stage %d of %d: %s", number + 1, len(pipeline.stages), stage.name)
                 if not world.gather(world.rank == 0 and is_evaluated(stage, pipeline))[0]:
-                    metrics = self._run(stage.config, world, device, number)
+                    metrics = run_in_folder(stage.config, world, device, self._callbacks, number)
             if world.rank == 0:
                 link_final(pipeline, folder)
         return metrics
 
 
-def join_job(config: Config | Pipeline, device: str | None = None) -> tuple["World", str]:
-    chosen = select_device(device or (config.stages[0].config if isinstance(config, Pipeline) else config).device)
+def run_in_folder(
+    config: Config, world: "World", device: Device, callbacks: Sequence["Callback"], stage: int | None = None
+) -> dict[str, float]:
+    from paddle_rl.training.run import run
+
+    with _working_in(config.output_dir, world) as folder:
+        return run(config, folder, world, device, callbacks, stage)
+
+
+def wanted_device(config: Config | Pipeline) -> str:
+    return (config.stages[0].config if isinstance(config, Pipeline) else config).device
+
+
+def join_job(device: str) -> tuple["World", Device]:
+    chosen = select_device(device)
     # What needs Paddle is imported only after that, so that a missing Paddle is one clear line.
     from paddle_rl.parallel.world import join_world
 
-    return join_world(), chosen
+    world = join_world()
+    if chosen.is_accelerator:  # one process can wait for ever too
+        world.watchdog.start()
+    return world, chosen
 
 
 @contextmanager
@@ -89,7 +99,7 @@ def reporting_errors(world: "World") -> Iterator[None]:
         yield
     except BaseException as error:
         logger.debug("The run ended with an error.", exc_info=error)
-        if world.watchdog is None or isinstance(error, AgreedStop):
+        if world.ranks == 1 or isinstance(error, AgreedStop):
             raise
         if isinstance(error, PaddleRLError):
             world.watchdog.fail(str(error), error.exit_status)

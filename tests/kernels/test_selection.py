@@ -10,6 +10,7 @@ import paddle
 import pytest
 
 from paddle_rl import kernels
+from paddle_rl.device import current_device
 from paddle_rl.errors import UserError
 from paddle_rl.kernels import selection
 from paddle_rl.kernels.cpu import build
@@ -22,13 +23,13 @@ ON_CPU = pytest.mark.skipif(paddle.get_device() != "cpu", reason="about the CPU 
 def offer(monkeypatch):
     """Starts up with the given functions as the device's fused kernels."""
 
-    def start(heads=None, **fused):
-        guarded = selection.Guarded(fused, "float32")
+    def start(**fused):
+        guarded = selection.Guarded(fused, "float32", by_shape=False)
         monkeypatch.delenv("PADDLE_RL_KERNELS", raising=False)
         monkeypatch.setattr(selection, "_in_use", {})
         monkeypatch.setattr(selection, "_cpu_kernels", lambda: guarded)
-        monkeypatch.setattr(selection, "_gpu_kernels", lambda dtype: guarded)
-        return kernels.prepare("float32", heads)
+        monkeypatch.setattr(selection, "_accelerator_kernels", lambda dtype: guarded)
+        return kernels.prepare("float32")
 
     return start
 
@@ -64,22 +65,12 @@ def test_a_faulty_kernel_is_replaced_with_a_warning_and_a_sound_one_is_kept(offe
     assert selection.kernel("swiglu", paddle.ones([1])) is sound
 
 
-def test_a_kernel_is_checked_again_for_each_shape_of_heads():
-    def only_for_64(qkv, rotary, heads, kv_heads):
-        assert rotary.cos.shape[1] == 32
-        return layers.split_and_rotate(qkv, rotary, heads, kv_heads)
-
-    guarded = selection.Guarded({"split_and_rotate": only_for_64}, "float32")
-    guarded.check((4, 2, 64))
-    assert guarded.replaced == []
-    guarded.check((4, 2, 80))
-    assert guarded.replaced == ["split_and_rotate"]
-
-
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
 def test_every_fused_kernel_of_this_device_passes(monkeypatch, dtype):
     monkeypatch.delenv("PADDLE_RL_KERNELS", raising=False)
-    assert kernels.prepare(dtype, (12, 2, 128)) in ("fused CPU kernels", "fused GPU kernels")
+    assert (
+        kernels.prepare(dtype, kernels.ModelShape(1536, 12, 2, 128)) == f"fused {current_device().kind.upper()} kernels"
+    )
 
 
 def test_a_misspelt_choice_is_refused(monkeypatch):
@@ -95,7 +86,7 @@ def test_a_misspelt_choice_is_refused(monkeypatch):
 def test_without_a_working_compiler_the_portable_kernels_serve(monkeypatch, tmp_path, caplog, compiler, notice):
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
     monkeypatch.setenv("CXX", compiler)
-    assert selection._cpu_kernels.__wrapped__().kernels == selection.PORTABLE
+    assert selection._cpu_kernels.__wrapped__().fused == {}
     assert notice in caplog.text
     assert not list(tmp_path.rglob("*.so"))
 

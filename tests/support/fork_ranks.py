@@ -21,6 +21,7 @@ def become_rank(rank, ranks, port):
         PADDLE_LOCAL_SIZE=str(ranks),
         PADDLE_CURRENT_ENDPOINT=endpoints[rank],
         PADDLE_TRAINER_ENDPOINTS=",".join(endpoints),
+        FLAGS_selected_sims=str(rank),  # for the simulated accelerator, where it is present
         PADDLE_LOG_DIR=os.path.dirname(sys.argv[2]),
     )
     time.sleep(0.3 * bool(rank))  # a refused connection to the store is retried only after 3 s

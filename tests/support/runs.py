@@ -68,11 +68,20 @@ def free_port():
         return probe.getsockname()[1]
 
 
+def fork_ranks(ranks, configs):
+    """The command that trains the configs in turn on real ranks."""
+    return [sys.executable, "-m", "tests.support.fork_ranks", str(ranks), *map(write_config, configs)]
+
+
 def run_ranks(ranks, configs, timeout=300):
-    """Train the configs in turn on real gloo ranks, with one training layout for all. Returns (status, output)."""
-    command = [sys.executable, "-m", "tests.support.fork_ranks", str(ranks), *map(write_config, configs)]
+    return run_command(fork_ranks(ranks, configs), timeout)
+
+
+def run_command(command, timeout=300, **environment):
+    """Returns (status, output)."""
+    environment = {**os.environ, **{name: str(value) for name, value in environment.items()}}
     options = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True, "start_new_session": True}
-    with subprocess.Popen(command, cwd=ROOT, **options) as process:
+    with subprocess.Popen(command, cwd=ROOT, env=environment, **options) as process:
         try:
             output = process.communicate(timeout=timeout)[0]
         except subprocess.TimeoutExpired:

@@ -269,16 +269,27 @@ def test_a_reference_of_its_own_is_measured_against(job, tmp_path):
     )
 
 
-def test_a_visible_gpu_that_is_not_used_gets_a_warning(job, tmp_path, monkeypatch):
-    if paddle.is_compiled_with_cuda():
-        pytest.skip("this Paddle would use it")
-    (tmp_path / "nvidia-smi").write_text("#!/bin/sh\necho 'GPU 0: Example'\n")
-    (tmp_path / "nvidia-smi").chmod(0o755)
+@pytest.mark.parametrize(
+    ("kind", "command", "listing", "package"),
+    [
+        ("gpu", "nvidia-smi", "GPU 0: Example", "paddlepaddle-gpu"),
+        ("dcu", "hy-smi", "DCU  Temp  AvgPwr", "paddlepaddle-dcu"),
+        ("xpu", "xpu-smi", "XPU 0: Example", "paddlepaddle-xpu"),
+        ("npu", "npu-smi", "NPU ID : 0", "paddle-custom-npu"),
+    ],
+)
+def test_an_accelerator_that_paddle_cannot_use_gets_a_warning(
+    job, tmp_path, monkeypatch, kind, command, listing, package
+):
+    if paddle.get_device() != "cpu":
+        pytest.skip("this Paddle would use one")
+    (tmp_path / command).write_text(f"#!/bin/sh\necho '{listing}'\n")
+    (tmp_path / command).chmod(0o755)
     monkeypatch.setenv("PATH", str(tmp_path), prepend=":")
     monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
-    assert "Install paddlepaddle-gpu" in (train(job()) / "train.log").read_text()
-    with pytest.raises(UserError, match="device=cpu"):
-        train(job(device="gpu"))
+    assert f"has an accelerator ({kind}). Install {package}" in (train(job()) / "train.log").read_text()
+    with pytest.raises(UserError, match=f"device is {kind}.*device=cpu"):
+        train(job(device=kind))
 
 
 def test_mistakes_are_one_message_and_need_no_paddle(tmp_path, tiny_model):
@@ -339,6 +350,12 @@ def test_repeating_a_stopped_command_that_overwrites_deletes_nothing(job, tmp_pa
     with pytest.raises(KeyError):
         Trainer(load_config(config), callbacks=[crash]).train()
     with pytest.raises(UserError, match=r"stopped at step 1.*overwrite=false"):
+        train(config)
+    saved_state = tmp_path / "run/checkpoints/step-1/state.json"
+    state = json.loads(saved_state.read_text())
+    del state["config"]["parallel"]["stall_seconds"]  # as a release wrote it that lacked the key
+    saved_state.write_text(json.dumps(state))
+    with pytest.raises(UserError, match="stopped at step 1"):
         train(config)
     assert "Continuing from" in (train(config, "overwrite=false") / "train.log").read_text()
     assert_identical_runs(train(config), train(job("unbroken")))  # a finished run is replaced

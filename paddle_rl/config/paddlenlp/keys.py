@@ -108,7 +108,7 @@ READ: dict[str, tuple[Any, Any]] = {
     "load_best_model_at_end": (bool, False),
     "autotuner_benchmark": (bool, False),
     # Parallelism, memory and precision
-    "device": (Literal["auto", "cpu", "gpu"], "auto"),
+    "device": (str, "auto"),
     "tensor_parallel_degree": (int, -1),
     "pipeline_parallel_degree": (int, -1),
     "sharding": (Words, []),

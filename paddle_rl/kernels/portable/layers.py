@@ -2,10 +2,13 @@
 
 from typing import NamedTuple
 
+import numpy as np
 import paddle
 from paddle import Tensor
 
+from paddle_rl.batch.records import Ints
 from paddle_rl.kernels.rotary import Rotary
+from paddle_rl.tensors import to_tensor
 
 QUANTIZATION_BLOCK = 64  # rows that share a scale
 
@@ -23,6 +26,16 @@ def matmul(a: Tensor, b: Tensor, transpose_x: bool = False, transpose_y: bool = 
 
 def add(a: Tensor, b: Tensor) -> Tensor:
     return a + b if a.element_size() > 2 else (computable(a) + computable(b)).astype(a.dtype)
+
+
+def gather_rows(table: Tensor, rows: Ints) -> Tensor:
+    """`table[rows]`. A repeated row's gradient is added up in float32, which Paddle would do in the table's dtype."""
+    if table.element_size() == 2 and paddle.is_grad_enabled() and not table.stop_gradient:
+        distinct, places = np.unique(rows, return_inverse=True)
+        if len(distinct) < len(rows):
+            wide = paddle.gather(table, to_tensor(distinct)).astype("float32")
+            return paddle.gather(wide, to_tensor(places)).astype(table.dtype)
+    return paddle.gather(table, to_tensor(rows))
 
 
 def rms_norm(x: Tensor, weight: Tensor, eps: float) -> Tensor:

@@ -11,6 +11,7 @@ from paddle import Tensor, nn
 from paddle_rl import kernels
 from paddle_rl.batch.packing import PackedBatch, Segment
 from paddle_rl.batch.records import Ints
+from paddle_rl.device import current_device
 from paddle_rl.errors import UserError
 from paddle_rl.models.decoder import Outputs, Wanted
 from paddle_rl.models.paddlenlp.library import build
@@ -35,10 +36,11 @@ class PlainModel(nn.Layer):
     """Its tensors have no memory until they are loaded."""
 
     borrowed: frozenset[str] = frozenset()
+    needs_probe = False
 
     def __init__(self, spec: PlainSpec, dtype: str) -> None:
         super().__init__()
-        if dtype != "float32" and paddle.get_device() == "cpu":
+        if dtype != "float32" and not current_device().is_accelerator:
             raise UserError(f"PaddleNLP's {spec.outline.class_name} cannot run in {dtype} on a CPU. Set dtype=float32.")
         kernels.prepare(dtype)
         self.spec, self.architecture, self.dtype_name = spec, spec.architecture, dtype
