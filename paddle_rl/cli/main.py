@@ -10,7 +10,7 @@ from importlib.metadata import version
 
 from paddle_rl.errors import PaddleRLError
 
-COMMANDS = ("train", "eval", "check", "convert", "export", "report", "serve-reward")
+COMMANDS = ("train", "eval", "check", "selftest", "convert", "export", "report", "serve-reward")
 
 
 def main(arguments: Sequence[str] | None = None) -> int:

@@ -1,0 +1,127 @@
+"""Runs the checks, shows a line for each and keeps the report up to date."""
+
+import io
+import os
+import secrets
+import shutil
+import sys
+import tempfile
+import time
+from contextlib import ExitStack, redirect_stderr, redirect_stdout
+from dataclasses import asdict, replace
+from itertools import chain
+from pathlib import Path
+
+from paddle_rl.device import Device
+from paddle_rl.errors import PaddleRLError, UserError
+from paddle_rl.monitoring.terminal import printable
+from paddle_rl.parallel.world import World
+from paddle_rl.selftest import runs
+from paddle_rl.selftest.check import Check, Failed, Result, Skipped
+from paddle_rl.selftest.many_ranks import ManyRanks
+from paddle_rl.selftest.one_device import OneDevice, require_model
+from paddle_rl.selftest.report import describe_rank, without_secrets, write_report
+from paddle_rl.selftest.tiny_model import write_tiny_model
+from paddle_rl.training.stopping import AgreedStop, Interrupted
+
+LONGEST_DETAIL = 600
+
+
+class SelfTest:
+    """Every rank runs it in step. The first on each node shows the lines, and rank 0 writes the report."""
+
+    def __init__(self, world: World, device: Device, report: Path) -> None:
+        self._world, self._device, self._report = world, device, report
+        self._terminal = sys.stdout if os.environ.get("PADDLE_RANK_IN_NODE", "0") == "0" else None
+        self._ranks = world.gather(describe_rank(device))
+        self._results: list[Result] = []
+
+    def run(self, dtype: str, model: str | None, shared_folder: Path) -> bool:
+        """Whether no check failed."""
+        world = self._world
+        world.watchdog.configure(runs.STALL_SECONDS, None)
+        if model is not None:
+            require_model(model)
+        self._write(self._results)
+        with ExitStack() as stack:
+            own_folder = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="paddle-rl-selftest-")))
+            tiny_model, alone = write_tiny_model(own_folder / "model"), World()
+            alone.watchdog = world.watchdog
+            one_device = OneDevice(runs.Runner(tiny_model, own_folder, alone, self._device), dtype)
+            checks = one_device.checks(model)
+            if world.ranks > 1:
+                together = runs.Runner(tiny_model, self._scratch_in(shared_folder, stack), world, self._device)
+                checks = chain(checks, ManyRanks(together, one_device, dtype).checks())
+            for check in checks:
+                self._results.append(self._run_everywhere(check))
+                self._show(str(self._results[-1]))
+        self._write(self._results, finished=True)
+        counts = {status: sum(one.status == status for one in self._results) for status in ("pass", "fail", "skip")}
+        self._show(
+            "{pass} passed, {fail} failed, {skip} skipped.".format_map(counts) + f" The report is {self._report}"
+        )
+        world.barrier()  # the launcher ends all ranks as soon as one has left with a failure
+        return counts["fail"] == 0
+
+    def _scratch_in(self, folder: Path, stack: ExitStack) -> Path:
+        scratch = folder / f".selftest-{self._world.gather(secrets.token_hex(4))[0]}"
+        if self._world.rank == 0:
+            try:
+                scratch.mkdir()
+            except OSError as error:
+                raise UserError(f"--folder: cannot write to {folder} ({error.strerror}). Choose another.") from None
+            stack.callback(shutil.rmtree, scratch, ignore_errors=True)
+        return scratch
+
+    def _run_everywhere(self, check: Check) -> Result:
+        def end_with(message: str) -> None:
+            result = Result(check.name, "fail", _one_line(message), check.remedy)
+            self._write([*self._results, result])
+            self._show(f"{result}\nThe other checks were not run. The report is {self._report}")
+
+        # A crash, or a rank that has to be killed, leaves this behind.
+        self._write([*self._results, Result(check.name, "fail", "it did not finish", check.remedy)])
+        self._world.watchdog.before_end = end_with
+        start = time.perf_counter()
+        everyones = [Result(**one) for one in self._world.gather(asdict(self._run_here(check)))]
+        self._world.watchdog.before_end = None
+        result = everyones[0]
+        if failing := [rank for rank, own in enumerate(everyones) if own.status == "fail"]:
+            result = everyones[failing[0]]
+            if len(failing) < len(everyones) and not check.collective:
+                result = replace(result, detail=f"on rank {', '.join(map(str, failing))}, {result.detail}")
+        return replace(result, seconds=round(time.perf_counter() - start, 1))
+
+    def _run_here(self, check: Check) -> Result:
+        try:
+            with (
+                redirect_stdout(io.StringIO()),  # the runs' own tables and notices
+                redirect_stderr(io.StringIO()),
+                self._world.watchdog.watching(f"checking {check.name}"),
+            ):
+                return Result(check.name, "pass", check.run())
+        except Skipped as reason:
+            return Result(check.name, "skip", str(reason))
+        except Interrupted:  # by the user, inside a run
+            raise KeyboardInterrupt from None
+        except Exception as error:
+            message = str(error) if isinstance(error, Failed | PaddleRLError) else f"{type(error).__name__}: {error}"
+            if check.collective and not isinstance(error, Failed | AgreedStop):  # the others may be waiting for us
+                self._world.watchdog.fail(f"Rank {self._world.rank} failed: {message}", 1)
+            return Result(check.name, "fail", _one_line(message), check.remedy)
+
+    def _show(self, line: str) -> None:
+        if self._terminal is not None:
+            encoding = self._terminal.encoding or "utf-8"
+            print(printable(line).encode(encoding, "replace").decode(encoding), file=self._terminal, flush=True)
+
+    def _write(self, results: list[Result], *, finished: bool = False) -> None:
+        if self._world.rank == 0:
+            write_report(self._report, self._ranks, results, finished=finished)
+
+
+def _one_line(message: str) -> str:
+    """A traceback's cause is at its end, so the middle goes."""
+    line = " ".join(without_secrets(message).split())
+    half = LONGEST_DETAIL // 2
+    return line if len(line) <= LONGEST_DETAIL else f"{line[:half]} … {line[-half:]}"
