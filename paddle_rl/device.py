@@ -224,6 +224,7 @@ class PlugIn(Accelerator):
     # A plug-in only returns a status, and 2 is the one for an exhausted resource.
     out_of_memory_signs = (*Device.out_of_memory_signs, "customdevice error, the error code is : 2.")
     _LARGEST_BYTES, _SMALLEST_PROBE_BYTES = 1 << 38, 1 << 16
+    _peak_before_probe = 0
 
     def activate(self) -> None:
         super().activate()
@@ -235,6 +236,7 @@ class PlugIn(Accelerator):
     def free_bytes(self, at_most: int) -> int:
         """Found by allocating it in ever smaller parts: Paddle does not pass on a plug-in's own figure."""
         paddle, held, found, size = import_paddle(), [], 0, at_most
+        self._peak_before_probe = self.peak_bytes()
         self.release_cached_memory()
         while found < at_most and size >= min(at_most, self._SMALLEST_PROBE_BYTES):
             try:
@@ -246,7 +248,15 @@ class PlugIn(Accelerator):
             size //= 2
         held.clear()
         self.release_cached_memory()
+        super().reset_peak()  # the probe is no use of memory
         return found
+
+    def reset_peak(self) -> None:
+        self._peak_before_probe = 0
+        super().reset_peak()
+
+    def peak_bytes(self) -> int:
+        return max(self._peak_before_probe, super().peak_bytes())
 
     def to_host(self, tensor: "Tensor") -> "Tensor":
         return tensor.detach().cpu()

@@ -1,6 +1,7 @@
 """Moving values in and out of tensors without replacing the tensor objects, which layers and fleet hold on to."""
 
 import ctypes
+from itertools import product
 from typing import Any
 
 import ml_dtypes
@@ -76,12 +77,13 @@ def write_piece(stored: Tensor, layout: ParameterLayout, piece: Piece, values: T
 def require_writes_through_views(dtype: str) -> None:
     """Where a device lacks a kernel, Paddle runs the CPU's on a copy, and a write through a view is silently lost."""
     layout = ParameterLayout((3, 4), (Piece("probe", (3, 4), range(3), range(4)),))
-    piece = layout.pieces[0].within(range(1, 3), range(1, 3))
-    assert piece is not None
-    expected = np.pad(np.ones((2, 2)), [(1, 0), (1, 1)])
-    for kind in {dtype, "float32"}:  # of weights, and of gradients
-        stored = paddle.zeros(layout.shape, kind)
+    # A view with gaps and one without take different paths. Weights have `dtype`, and gradients float32.
+    for columns, kind in product([range(1, 3), range(4)], {dtype, "float32"}):
+        piece = layout.pieces[0].within(range(1, 3), columns)
+        assert piece is not None
+        stored, expected = paddle.zeros(layout.shape, kind), np.zeros(layout.shape)
         write_piece(stored, layout, piece, paddle.ones([piece.size], kind))
+        layout.view(expected, piece)[...] = 1
         if not np.array_equal(stored.astype("float32").numpy(), expected):
             raise UserError(
                 f"The device {current_device()} loses {kind} writes to a part of a tensor, so it would train wrong "

@@ -18,6 +18,7 @@ logger = logging.getLogger(__name__)
 _SMALLER_PASS = "Lower train.micro_batch_tokens"
 _SMALLER_MODEL = "Add to parallel.offload, split the models (parallel.tensor, pipeline, sharding) or set actor.lora"
 REMEDIES = {
+    "start-up": "End the other processes that use the device",
     "load": _SMALLER_MODEL,
     "reshard": "Raise parallel.rollout_tensor or lower parallel.bucket_mb",
     "rollout": "Lower rollout.max_sequences or rollout.kv_cache_tokens",

@@ -57,12 +57,12 @@ def run(
         _check_preset(config.algorithm)
         identity = run_identity(config, plan, inputs.prompts)
         progress = _progress(checkpoint, inputs, plan, identity, same_run)
-        with world.watchdog.watching("checking the device"):
+        phases, roles = stack.enter_context(Phases(world)), None
+        with phases("start-up", measured=False):
             require_writes_through_views(dtype)
             kernels_in_use = kernels.prepare(dtype, kernel_shape(plan.actor.spec, layout.tensor))
         logger.info("Device %s, dtype %s, %s, %s", device, dtype, kernels_in_use, layout)
 
-        phases, roles = stack.enter_context(Phases(world)), None
         if not is_finished(progress, inputs):
             with phases("load"):
                 mesh = Mesh(world, layout, rollout_tensor)

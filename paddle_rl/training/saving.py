@@ -7,6 +7,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
+from paddle_rl.device import current_device
 from paddle_rl.errors import RunStopped
 from paddle_rl.models.folder import read_json
 from paddle_rl.parallel.world import World
@@ -89,6 +90,8 @@ class Saver:
             yield draft
         except OSError as error:
             shutil.rmtree(draft, ignore_errors=True)
+            if current_device().is_out_of_memory(error):  # Paddle's errors are OSErrors too
+                raise
             steps = self._folder.saved_steps()
             whole = f" The checkpoint of step {steps[-1]} is whole." if steps else ""
             raise RunStopped(
