@@ -1,26 +1,12 @@
 """Slow ranks, dead nodes and mistakes, on real processes."""
 
-import os
-import shutil
 import signal
 import subprocess
-import sys
-import time
-from contextlib import contextmanager, suppress
 
-import psutil
 import pytest
 
-from tests.support.runs import (
-    ROOT,
-    RUN_RL,
-    assert_identical_runs,
-    read_metrics,
-    run_ranks,
-    settings,
-    train_on_ranks,
-    write_config,
-)
+from tests.support.nodes import kill_with_children, launched, wait_until
+from tests.support.runs import assert_identical_runs, read_metrics, run_ranks, settings, train_on_ranks, write_config
 
 
 def reward(name, **arguments):
@@ -42,67 +28,6 @@ def test_a_layout_that_does_not_fit_is_one_message_with_those_that_do(tmp_path, 
     assert status == 2
     assert output.count("do not split over tensor 3. On 3 ranks, (tensor, pipeline) can be (1, 1)") == 1
     assert "Traceback" not in output
-
-
-ADDRESSES = ("10.77.0.1", "10.77.0.2")
-
-
-@pytest.fixture
-def nodes():
-    """Two network namespaces of this test's own, joined by a cable."""
-    names = [f"prl{os.getpid()}n{node}" for node in (0, 1)]
-    if not shutil.which("ip") or subprocess.run(["ip", "netns", "add", names[0]], capture_output=True).returncode:
-        pytest.skip("needs `ip` and the right to make network namespaces")
-    commands = [f"netns add {names[1]}", f"link add wire netns {names[0]} type veth peer name wire netns {names[1]}"]
-    for name, address in zip(names, ADDRESSES, strict=True):
-        commands += [
-            f"-n {name} {one}" for one in (f"addr add {address}/24 dev wire", "link set wire up", "link set lo up")
-        ]
-    try:
-        for command in commands:
-            subprocess.run(["ip", *command.split()], check=True)
-        yield names
-    finally:
-        for name in names:
-            subprocess.run(["ip", "netns", "delete", name], check=False)
-
-
-@contextmanager
-def launched(nodes, config, folders):
-    launchers = []
-    for node, (name, folder) in enumerate(zip(nodes, folders, strict=True)):
-        options = f"--nnodes 2 --master {ADDRESSES[0]}:8090 --rank {node} --host {ADDRESSES[node]} --nproc_per_node 1"
-        command = ["ip", "netns", "exec", name, sys.executable, "-m", "paddle.distributed.launch", *options.split()]
-        with open(folder / f"node-{node}.txt", "w") as log:
-            launchers.append(
-                subprocess.Popen(
-                    [*command, "--log_dir", f"log-{node}", RUN_RL, config],
-                    cwd=folder,
-                    env={**os.environ, "GLOO_SOCKET_IFNAME": "wire", "PYTHONPATH": str(ROOT)},
-                    stdout=log,
-                    stderr=log,
-                )
-            )
-    try:
-        yield launchers
-    finally:
-        for launcher in launchers:
-            kill_with_children(launcher)
-
-
-def kill_with_children(launcher):
-    if launcher.poll() is None:
-        for process in [*psutil.Process(launcher.pid).children(recursive=True), launcher]:
-            with suppress(psutil.NoSuchProcess):
-                process.kill()
-        launcher.wait()
-
-
-def wait_until(condition, seconds):
-    deadline = time.monotonic() + seconds
-    while not condition():
-        assert time.monotonic() < deadline
-        time.sleep(0.1)
 
 
 @pytest.mark.parametrize(

@@ -4,68 +4,8 @@ import shutil
 
 import pytest
 
-from tests.support.runs import (
-    ROWS,
-    SENSITIVE_OPTIMIZER,
-    assert_equivalent_runs,
-    assert_identical_runs,
-    merged,
-    read_metrics,
-    run_ranks,
-    settings,
-    train,
-    train_on_ranks,
-)
-from tests.support.tiny import write_tiny_model
-
-EVERYTHING = ["frozen", "trained", "optimizer"]
-
-
-def sharded(stage, **more):
-    return {"sharding": 2, "sharding_stage": stage, **more}
-
-
-def rare(*values):
-    return pytest.param(*values, marks=pytest.mark.exhaustive)
-
-
-@pytest.fixture(scope="module")
-def models(tmp_path_factory):
-    """Three layers and an odd vocabulary split unevenly.
-
-    The first model's MLP is wide enough for gloo itself to carry it. The second has one KV head, which ranks must copy.
-    """
-    folder = tmp_path_factory.mktemp("models")
-    shape = {"num_hidden_layers": 3, "vocab_size": 261}
-    second = {"model_type": "qwen3", "num_key_value_heads": 1, "tie_word_embeddings": False}
-    return {
-        "grpo": write_tiny_model(folder / "tied", intermediate_size=2400, scale=0.1, **shape),
-        "ppo": write_tiny_model(folder / "untied", seed=1, **shape, **second),
-        "reward": write_tiny_model(folder / "reward", seed=2, classifier=True),
-    }
-
-
-def job(name, folder, models, **changes):
-    common = {
-        "optimizer": SENSITIVE_OPTIMIZER,
-        "data": {"train": ROWS[:11], "eval": ROWS[11:]},
-        "rollout": {"temperature": 0.8},
-        "algorithm": {"name": name, "kl_coef": 0.05, "entropy_coef": 0.01},
-        "train": {"save_every": 1, "keep_checkpoints": 3},
-    }
-    if name == "ppo":
-        common["rewards"] = [{"type": "model", "path": str(models["reward"])}]
-        common["train"] |= {"mini_batch_prompts": 3, "epochs_per_rollout": 2}  # the second mini-batch starves a rank
-    return settings(folder / name, models[name], **merged(common, changes))
-
-
-@pytest.fixture(scope="module")
-def expected(tmp_path_factory, models):
-    folder = tmp_path_factory.mktemp("one-process")
-    runs = {name: train(job(name, folder, models)) for name in ("grpo", "ppo")}
-    for run in runs.values():
-        assert all(row["grad_norm"] > SENSITIVE_OPTIMIZER["max_grad_norm"] for row in read_metrics(run)[1:])
-    return runs
+from tests.support.layouts import EVERYTHING, job, jobs_under, layout_id, rare, sharded
+from tests.support.runs import assert_equivalent_runs, assert_identical_runs, run_ranks, train, train_on_ranks
 
 
 @pytest.mark.parametrize(
@@ -93,15 +33,10 @@ def expected(tmp_path_factory, models):
         rare(4, {"tensor": 2, "pipeline": 2, "sequence": True, "offload": EVERYTHING}),
         rare(4, {"pipeline": 2}),
     ],
-    ids=lambda value: (
-        "-".join(f"{key}={one}" for key, one in value.items()) or "data" if isinstance(value, dict) else None
-    ),
+    ids=layout_id,
 )
 def test_layout_trains_as_one_process_does(ranks, parallel, tmp_path, models, expected):
-    changes = {"parallel": {**parallel, "bucket_mb": 0.02}, "train": {"micro_batch_tokens": 80}}
-    grpo = job("grpo", tmp_path, models, **changes, actor={"recompute": True})
-    ppo = job("ppo", tmp_path, models, **changes, critic={"recompute": True})
-    for run in train_on_ranks(ranks, grpo, ppo):
+    for run in train_on_ranks(ranks, *jobs_under(parallel, tmp_path, models)):
         assert_equivalent_runs(run, expected[run.name], models[run.name])
 
 

@@ -106,10 +106,12 @@ def test_scheduling_changes_no_sample(model, settings, monkeypatch):
 
 def test_a_full_cache_preempts_and_recomputes(model, rows_per_pass):
     requests = requests_for(10, samples=4)
-    roomy = generate(model, requests, stops=frozenset(), max_new_tokens=70)
+    block = kernels.CacheShape.for_device(1, 1, 8, "float32").block_size
+    settings = {"stops": frozenset(), "max_new_tokens": 4 * block + 6}
+    roomy = generate(model, requests, **settings)
     rows_without_preemption = sum(rows_per_pass)
     rows_per_pass.clear()
-    assert ids(generate(model, requests, stops=frozenset(), max_new_tokens=70, kv_cache_tokens=160)) == ids(roomy)
+    assert ids(generate(model, requests, **settings, kv_cache_tokens=10 * block)) == ids(roomy)
     assert sum(rows_per_pass) > rows_without_preemption
 
 

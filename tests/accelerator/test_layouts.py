@@ -1,0 +1,87 @@
+"""Every layout on simulated devices against one CPU process."""
+
+import shutil
+
+import pytest
+
+from paddle_rl.selftest.runs import compare_gradients
+from tests.accelerator.support import train_on_devices
+from tests.pipelines.support import supervised
+from tests.support.layouts import EVERYTHING, job, jobs_under, layout_id, rare, sharded
+from tests.support.runs import assert_equivalent_runs, merged, read_metrics, settings, train
+
+FLOAT32 = {"dtype": "float32"}
+
+
+@pytest.mark.parametrize(
+    ("ranks", "parallel"),
+    [
+        (1, {"offload": EVERYTHING}),
+        rare(1, {}),
+        rare(2, {}),
+        rare(2, sharded(1)),
+        (2, sharded(2, rollout_tensor=2)),
+        rare(2, sharded(2)),
+        rare(2, sharded(2, offload=EVERYTHING)),
+        rare(2, sharded(3)),
+        rare(2, sharded(3, offload=EVERYTHING)),
+        rare(2, {"tensor": 2}),
+        rare(2, {"tensor": 2, "sequence": True}),
+        (2, {"tensor": 2, "sequence": True, "rollout_tensor": 1}),
+        rare(2, {"pipeline": 2}),
+        (3, {"pipeline": 3}),
+        (4, {"tensor": 2, "pipeline": 2}),
+        rare(4, {"tensor": 2, "pipeline": 2, "sequence": True, "offload": EVERYTHING}),
+        rare(4, sharded(3, tensor=2)),
+        rare(4, sharded(1, tensor=2, rollout_tensor=4)),
+        rare(4, sharded(2, pipeline=2)),
+        rare(4, sharded(3, pipeline=2)),
+        rare(4, {"tensor": 4, "sequence": True, "rollout_tensor": 2}),
+    ],
+    ids=layout_id,
+)
+def test_layout_trains_as_one_cpu_process_does(ranks, parallel, tmp_path, models, expected):
+    grpo, ppo = (merged(config, FLOAT32) for config in jobs_under(parallel, tmp_path, models))
+    if parallel.get("pipeline") == 3:
+        ppo["rewards"][0]["split"] = False  # it has two layers
+    for run in train_on_devices(ranks, grpo, ppo):
+        assert_equivalent_runs(run, expected[run.name], models[run.name])
+
+
+@pytest.mark.parametrize(
+    ("ranks", "parallel"),
+    [
+        rare(1, {"offload": EVERYTHING}),
+        rare(2, sharded(1)),
+        (2, sharded(2)),
+        rare(2, sharded(3)),
+        rare(2, {"tensor": 2, "sequence": True}),
+        rare(3, {"pipeline": 3}),
+        rare(4, sharded(3, tensor=2)),
+        rare(4, {"tensor": 2, "sequence": True, "pipeline": 2}),
+    ],
+    ids=layout_id,
+)
+def test_bfloat16_gradients_have_the_direction_of_one_cpu_process(ranks, parallel, tmp_path, models):
+    common = {"optimizer": {"max_grad_norm": None}, "train": {"steps": 1, "batch_size": 8, "micro_batch_tokens": 70}}
+    exact = train(supervised("sft", tmp_path / "exact", models["grpo"], device="cpu", **common))
+    tuning = supervised("sft", tmp_path / "sft", models["grpo"], parallel=parallel, **common)
+    tuned, sampled = train_on_devices(ranks, tuning, settings(tmp_path / "rl", models["grpo"], parallel=parallel))
+    assert "dtype bfloat16, fused SIM kernels, " in (tuned / "train.log").read_text()
+    assert "cosine of at least" in compare_gradients(tuned, exact)
+    assert all(row["grad_norm"] > 0 and row["policy/logprob_gap"] < 0.1 for row in read_metrics(sampled))
+
+
+@pytest.mark.exhaustive
+def test_a_checkpoint_moves_between_the_cpu_and_devices(tmp_path, models, expected):
+    for name, whole in expected.items():
+        run = shutil.copytree(whole, tmp_path / name)
+        for undone in "final", "checkpoints/step-3", "checkpoints/step-2":
+            shutil.rmtree(run / undone)
+    resumed = train_on_devices(2, *(job(name, tmp_path, models, parallel=sharded(3), **FLOAT32) for name in expected))
+    for run in resumed:
+        for undone in "final", "checkpoints/step-3":
+            shutil.rmtree(run / undone)
+        train(job(run.name, tmp_path, models, device="cpu"))
+        assert (run / "train.log").read_text().count("Continuing from") == 2
+        assert_equivalent_runs(run, expected[run.name], models[run.name])

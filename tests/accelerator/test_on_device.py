@@ -1,0 +1,26 @@
+"""Runs, each in a pytest of its own on the simulated device, the tests that need it inside their process."""
+
+import re
+import sys
+
+import pytest
+
+from tests.accelerator.support import simulate
+
+OWN = "tests/accelerator/on_device"
+
+
+@pytest.mark.parametrize(
+    ("paths", "environment"),
+    [
+        ([f"{OWN}/test_device.py", f"{OWN}/test_kernels.py", f"{OWN}/test_out_of_memory.py"], {}),
+        ([f"{OWN}/test_shapes.py"], {"SIM_SHAPES_ONLY": 1}),
+        (["tests/training/test_bfloat16.py"], {}),
+        (["tests/kernels", "tests/rollout"], {}),
+    ],
+    ids=["device", "shapes", "bfloat16", "kernels and rollout"],
+)
+def test_on_the_simulated_device(paths, environment, tmp_path):
+    pytest_there = [sys.executable, "-m", "pytest", "-q", "-p", "no:cacheprovider", f"--basetemp={tmp_path}"]
+    status, output = simulate([*pytest_there, *paths], **environment)
+    assert status == 0 and re.search(r"\d+ passed", output), output[-12000:]

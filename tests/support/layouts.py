@@ -1,0 +1,66 @@
+"""A GRPO job and a PPO job, and their results in one CPU process, which every layout on any device must equal."""
+
+import pytest
+
+from tests.support.runs import ROWS, SENSITIVE_OPTIMIZER, merged, read_metrics, settings, train
+from tests.support.tiny import write_tiny_model
+
+EVERYTHING = ["frozen", "trained", "optimizer"]
+
+
+def sharded(stage, **more):
+    return {"sharding": 2, "sharding_stage": stage, **more}
+
+
+def rare(*values):
+    return pytest.param(*values, marks=pytest.mark.exhaustive)
+
+
+@pytest.fixture(scope="session")
+def models(tmp_path_factory):
+    """Three layers and an odd vocabulary split unevenly.
+
+    The first model's MLP is wide enough for gloo itself to carry it. The second has one KV head, which ranks must copy.
+    """
+    folder = tmp_path_factory.mktemp("models")
+    shape = {"num_hidden_layers": 3, "vocab_size": 261}
+    second = {"model_type": "qwen3", "num_key_value_heads": 1, "tie_word_embeddings": False}
+    return {
+        "grpo": write_tiny_model(folder / "tied", intermediate_size=2400, scale=0.1, **shape),
+        "ppo": write_tiny_model(folder / "untied", seed=1, **shape, **second),
+        "reward": write_tiny_model(folder / "reward", seed=2, classifier=True),
+    }
+
+
+def job(name, folder, models, **changes):
+    common = {
+        "optimizer": SENSITIVE_OPTIMIZER,
+        "data": {"train": ROWS[:11], "eval": ROWS[11:]},
+        "rollout": {"temperature": 0.8},
+        "algorithm": {"name": name, "kl_coef": 0.05, "entropy_coef": 0.01},
+        "train": {"save_every": 1, "keep_checkpoints": 3},
+    }
+    if name == "ppo":
+        common["rewards"] = [{"type": "model", "path": str(models["reward"])}]
+        common["train"] |= {"mini_batch_prompts": 3, "epochs_per_rollout": 2}  # the second mini-batch starves a rank
+    return settings(folder / name, models[name], **merged(common, changes))
+
+
+@pytest.fixture(scope="session")
+def expected(tmp_path_factory, models):
+    folder = tmp_path_factory.mktemp("one-process")
+    runs = {name: train(job(name, folder, models, device="cpu")) for name in ("grpo", "ppo")}
+    for run in runs.values():
+        assert all(row["grad_norm"] > SENSITIVE_OPTIMIZER["max_grad_norm"] for row in read_metrics(run)[1:])
+    return runs
+
+
+def layout_id(value):
+    if isinstance(value, dict):
+        return "-".join(f"{key}={one}" for key, one in value.items()) or "data"
+
+
+def jobs_under(parallel, folder, models):
+    changes = {"parallel": {**parallel, "bucket_mb": 0.02}, "train": {"micro_batch_tokens": 80}}
+    grpo = job("grpo", folder, models, **changes, actor={"recompute": True})
+    return grpo, job("ppo", folder, models, **changes, critic={"recompute": True})
