@@ -1,5 +1,6 @@
 # A 7B model on one node of eight 80 GB GPUs. Each GPU generates with the weights that it trains, so nothing is copied.
 #   python -m paddle.distributed.launch --devices 0,1,2,3,4,5,6,7 tools/run_rl.py configs/grpo_7b.yaml
+# A checkpoint takes 91 GB. Two are kept, and a third exists while it is written.
 extends: grpo_gsm8k.yaml
 output_dir: runs/grpo_7b
 actor: {path: Qwen/Qwen2.5-7B-Instruct}

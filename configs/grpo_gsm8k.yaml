@@ -1,4 +1,5 @@
 # GRPO on GSM8K, sized for one 40 GB GPU. `paddle-rl check` says what another device needs.
+# A checkpoint takes 12 bytes a parameter, here 19 GB. Two are kept, and a third exists while it is written.
 output_dir: runs/grpo_gsm8k
 algorithm: {name: grpo, kl_coef: 0.001}
 actor: {path: Qwen/Qwen2.5-1.5B-Instruct, recompute: true}
