@@ -198,11 +198,16 @@ class Dcu(Gpu):
 class Xpu(Accelerator):
     backend = "bkcl"
     out_of_memory_signs = (*Device.out_of_memory_signs, "xpuerr_nomem")
+    _FULL_PRODUCTS = "XPU_PADDLE_FC_FLOAT"
+    _set_by_user = _FULL_PRODUCTS in os.environ
 
     def choose_dtype(self, wanted: str) -> str:
+        """Without that variable, float32 products have fewer bits. With it, 16-bit ones are slower."""
         dtype = super().choose_dtype(wanted)
-        if dtype == "float32":  # whose products would have fewer bits. The setting would also slow 16-bit ones
-            os.environ.setdefault("XPU_PADDLE_FC_FLOAT", "1")
+        if dtype == "float32":
+            os.environ.setdefault(self._FULL_PRODUCTS, "1")
+        elif not self._set_by_user:
+            os.environ.pop(self._FULL_PRODUCTS, None)
         return dtype
 
     def total_bytes(self) -> int:

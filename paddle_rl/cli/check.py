@@ -24,10 +24,11 @@ def run(args: argparse.Namespace) -> int:
     config = paddle_rl.load_config(args.config, args.overrides)
 
     from paddle_rl.monitoring import log_to
-    from paddle_rl.training.trainer import join_job, reporting_errors, wanted_device
+    from paddle_rl.training.trainer import first_config, join_job, reporting_errors
 
     with log_to(None):
-        world, device = join_job("auto" if args.device_memory else wanted_device(config))
+        first = first_config(config)
+        world, device = join_job("auto" if args.device_memory else first.device, first.parallel.stall_seconds)
         from paddle_rl.training.check import Check
 
         with reporting_errors(world):

@@ -23,7 +23,7 @@ def run(args: argparse.Namespace) -> int:
     from paddle_rl.training.trainer import join_job, reporting_errors
 
     with log_to(None):
-        world, device = join_job(args.device)
+        world, device = join_job(args.device, None)
         from paddle_rl.selftest.suite import SelfTest
 
         with reporting_errors(world):

@@ -28,19 +28,21 @@ TOLERANCES = {"float32": 1e-3, "float16": 2e-2, "bfloat16": 8e-2}
 # The same for attention's output alone, when some channels are so large that scores need all of float32's bits.
 ACTIVATION_TOLERANCES = {"float32": 1e-2, "float16": 2e-2, "bfloat16": 4e-2}
 OUTLIER_QUERY, OUTLIER_KEY = 70, 175  # the largest channels that have been reported of Qwen2.5-7B
-DECODED_ROW_STEP = 8
+DECODED_BEGINNINGS = 10
 
 
 def heads_of(q: Tensor, k: Tensor) -> Shape:
     return q.shape[1], k.shape[1], q.shape[2]
 
 
-def find_fault(name: str, fused: Kernel, portable: Kernel, dtype: str, shape: Shape) -> str | None:
-    """What is wrong with `fused`, in a few words, or None."""
-    fault = _compare(lambda kernel: _Trial(kernel, dtype, shape).results(name), fused, portable, TOLERANCES[dtype])
+def find_fault(name: str, fused: Kernel, portable: Kernel, dtype: str, shape: Shape, stretch: int = 1) -> str | None:
+    """What is wrong with `fused`, in a few words, or None. `stretch` multiplies the lengths that attention gets."""
+    fault = _compare(
+        lambda kernel: _Trial(kernel, dtype, shape, stretch).results(name), fused, portable, TOLERANCES[dtype]
+    )
     if fault or name not in ATTENTION_KERNELS:
         return fault
-    fault = find_attention_fault(name, fused, portable, *_with_outliers(dtype, shape), window=None)
+    fault = find_attention_fault(name, fused, portable, *_with_outliers(dtype, shape, 80 * stretch), window=None)
     return fault and f"{fault} when queries and keys have large channels"
 
 
@@ -51,6 +53,8 @@ def find_attention_fault(
 
     Gradients are left out: with large channels, those of a sound kernel are mostly the rounding of its 16-bit output.
     """
+    if not all(np.isfinite(tensor.astype("float32").numpy()).all() for tensor in (q, k, v)):
+        return None  # the model has overflowed, which says nothing about the kernel
     tolerance = ACTIVATION_TOLERANCES[str(q.dtype).removeprefix("paddle.")]
     with paddle.no_grad():
         return _compare(lambda kernel: [_attend(name, kernel, q, k, v, window)], fused, portable, tolerance)
@@ -60,8 +64,8 @@ def _compare(
     results: Callable[[Kernel], list[np.ndarray]], fused: Kernel, portable: Kernel, tolerance: float
 ) -> str | None:
     expected = results(portable)
-    if not all(np.isfinite(result).all() for result in expected):  # the input is at fault, and proves nothing
-        return None
+    if not all(np.isfinite(result).all() for result in expected):
+        return "cannot be checked, because the portable one gives NaN or infinity on this device"
     try:
         actual = results(fused)
     except Exception as error:  # whatever a device or driver raises, the portable kernel takes over
@@ -80,7 +84,7 @@ def _compare(
     return None
 
 
-def _with_outliers(dtype: str, shape: Shape, rows: int = 80) -> list[Tensor]:
+def _with_outliers(dtype: str, shape: Shape, rows: int) -> list[Tensor]:
     """Queries, keys and values in which a bias makes a few channels far larger than the rest."""
     heads, kv_heads, head_dim = shape
     random = np.random.default_rng(0)
@@ -104,7 +108,7 @@ def _attend(name: str, kernel: Kernel, q: Tensor, k: Tensor, v: Tensor, window: 
     if name == "decode_attention":  # some beginnings of the sequence decode their last token, each in its own blocks
         for new, stored in zip((k, v), cache, strict=True):
             storing(batch, kv_heads)(new, stored)
-        lengths = np.arange(rows, 0, -DECODED_ROW_STEP)
+        lengths = np.arange(rows, 0, -max(1, rows // DECODED_BEGINNINGS))
         cache = [paddle.concat([stored] * len(lengths)) for stored in cache]
         tables = table + len(table) * np.arange(len(lengths))[:, None]
         batch = PagedBatch(tables, lengths, np.ones_like(lengths), size)
@@ -119,6 +123,7 @@ class _Trial:
     kernel: Kernel
     dtype: str
     shape: Shape
+    stretch: int
 
     def results(self, name: str) -> list[np.ndarray]:
         self.random = np.random.default_rng(0)
@@ -184,9 +189,11 @@ class _Trial:
 
     def packed_attention(self) -> Iterator[Tensor]:
         sizes = [(0, 7, 4), (0, 7, 1), (0, 7, 11), (0, 7, 12), (1, 70, 45)]  # group, prompt, response
-        continuations = [Continuation(group, *(np.zeros(n, np.int64) for n in rest)) for group, *rest in sizes]
-        for window in None, 20:
-            batch = pack(continuations, 1000, window=window)[0][0]
+        continuations = [
+            Continuation(group, *(np.zeros(n * self.stretch, np.int64) for n in rest)) for group, *rest in sizes
+        ]
+        for window in None, 20 * self.stretch:
+            batch = pack(continuations, 1000 * self.stretch, window=window)[0][0]
             yield from self.both_ways(self.kernel(batch, self.shape[1], window), *self.qkv(len(batch)))
 
     def paged_attention(self, new_rows: list[int]) -> Iterator[Tensor]:

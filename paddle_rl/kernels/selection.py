@@ -127,9 +127,9 @@ def verdicts(dtype: str, model: ModelShape | None = None) -> dict[str, str | Non
     return _switch_on(dtype).check(model or USUAL_SHAPE)
 
 
-def offered(dtype: str) -> list[str]:
-    """The names of the fused kernels that the current device may use, before any check."""
-    return list(_switch_on(dtype).fused)
+def offered(dtype: str) -> dict[str, Kernel]:
+    """The fused kernels that the current device may use, before any check."""
+    return _switch_on(dtype).fused
 
 
 def _switch_on(dtype: str) -> Guarded:

@@ -18,6 +18,7 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any, NoReturn
 
+from paddle_rl.errors import PaddleRLError
 from paddle_rl.parallel import watchdog_process
 from paddle_rl.parallel.links import own_address
 from paddle_rl.parallel.watchdog_process import RESUME, SILENCE_SECONDS
@@ -41,7 +42,7 @@ class Watchdog:
         self._may_leave = threading.Event()
         self._activity: str | None = None
         self._last_beat = 0.0
-        self.before_end: Callable[[str], None] | None = None  # gets the cause, on the ranks that show it
+        self.show_end: Callable[[str], None] | None = None  # shows the cause in place of the log
 
     def start(self, store: Any = None) -> None:
         """With several ranks this is collective, and they find each other through Paddle's `store`."""
@@ -64,7 +65,7 @@ class Watchdog:
         threading.Thread(target=self._listen, args=(messages, speaks), name="watchdog", daemon=True).start()
         atexit.register(self._leave, os.getpid())
 
-    def configure(self, stall_seconds: float | None, log: Path | None) -> None:
+    def configure(self, stall_seconds: float | None, log: Path | None = None) -> None:
         """`log` gets the cause of an end that this rank is too blocked to write down."""
         self._send("configure", stall_seconds, log and str(log.absolute()))
 
@@ -116,19 +117,24 @@ class Watchdog:
         self.fail(f"The launcher of rank {self._rank} has gone. {RESUME}", 1)
 
     def _leave(self, owner: int) -> None:
-        """An orderly exit. Rank 0 serves Paddle's store, so it stays until the others have gone."""
-        if os.getpid() == owner:  # and not a fork of it
-            self._send("goodbye")
-            self._may_leave.wait(SILENCE_SECONDS)
+        """At exit. Rank 0 serves Paddle's store, so it stays until the others have gone."""
+        if os.getpid() != owner:  # but a fork of it
+            return
+        uncaught = getattr(sys, "last_value", None)
+        if self._ranks > 1 and uncaught is not None and not isinstance(uncaught, PaddleRLError):  # ours reach all ranks
+            self.fail(f"Rank {self._rank} failed: {uncaught!r}", 1)
+        self._send("goodbye")
+        self._may_leave.wait(SILENCE_SECONDS)
 
     def _end(self, message: str, status: int, *, speaks: bool) -> NoReturn:
         with self._ending:  # never released, so that the first cause is the only one
             if speaks:
-                logger.error("%s", message)
-                self._send("shown")
-                if self.before_end:
-                    with contextlib.suppress(Exception):
-                        self.before_end(message)
+                with contextlib.suppress(Exception):  # nothing may keep this rank alive
+                    if self.show_end:
+                        self.show_end(message)
+                    else:
+                        logger.error("%s", message)
+                    self._send("shown")
             else:
                 time.sleep(0.5)  # let the rank that speaks do so before the launcher ends it
             os._exit(status)  # the main thread may be inside a collective that will never return

@@ -20,6 +20,10 @@ from functools import partial
 from typing import Any, NoReturn
 
 RESUME = "Run the same command again to continue from the newest checkpoint."
+STALLED = (
+    f"A device or a link may have failed; `paddle-rl selftest` checks them. {RESUME} If a single pass really takes "
+    "this long, raise parallel.stall_seconds."
+)
 SILENCE_SECONDS = 30  # after which a node counts as gone
 GRACE_SECONDS = 5  # for a rank to end itself
 TICK_SECONDS = 0.25
@@ -170,12 +174,12 @@ class Watcher:
     def check_progress(self, seconds: float) -> None:
         if self.stall_seconds is None or not self.activities or None in self.activities.values():
             return
+        if self.ranks == 1 and is_paused(self.process):  # which holds up nobody else
+            return
         self.quiet_seconds += seconds
         if self.quiet_seconds > self.stall_seconds:
             self.end(
-                f"The job has made no progress for {self.stall_seconds:g} s: {describe(self.activities)}. A device or "
-                f"a link may have failed; `paddle-rl selftest` checks them. {RESUME} If a single pass really takes "
-                "this long, raise parallel.stall_seconds.",
+                f"The job has made no progress for {self.stall_seconds:g} s: {describe(self.activities)}.\n{STALLED}",
                 1,
             )
 
@@ -205,6 +209,13 @@ class Watcher:
         if self.log:
             with contextlib.suppress(OSError), open(self.log, "a", encoding="utf-8") as log:
                 log.write(f"{time.strftime('%Y-%m-%d %H:%M:%S')} ERROR {printable}\n")
+
+
+def is_paused(process: int) -> bool:
+    """By a signal or a debugger."""
+    with contextlib.suppress(OSError), open(f"/proc/{process}/stat", "rb") as status:
+        return status.read().rpartition(b")")[2].split()[0] in (b"T", b"t")
+    return False
 
 
 def describe(activities: dict[int, str | None]) -> str:

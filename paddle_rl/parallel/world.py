@@ -36,7 +36,6 @@ class World:
             self._links = Links(store, rank)
             self.barrier()
             complete_gloo(self._links)
-            _open_communicator(None)
 
     def barrier(self) -> None:
         """Waits for as long as it takes. The exchanges below start with it, so uneven phases trip no time-out."""
@@ -64,6 +63,13 @@ class World:
             dist.all_gather(parts, to_tensor(np.pad(text, (0, sizes.max() - len(text)))))
             texts = [part.numpy()[:size].tobytes() for part, size in zip(parts, sizes, strict=True)]
         return [json.loads(text) for text in texts]
+
+    def gather_on_hosts(self, value: Any) -> list[Any]:
+        """The same over plain TCP, for when the devices' own links are in doubt."""
+        if self.ranks == 1:
+            return [value]
+        with self.watchdog.watching(_WAITING):
+            return list(map(json.loads, self._links.share(range(self.ranks), "gather", json.dumps(value).encode())))
 
 
 def _open_communicator(group: Any) -> None:
@@ -141,6 +147,7 @@ class Mesh:
         elif degree > 1:
             self.rollout = self._own_group([list(everyone[start : start + degree]) for start in everyone[::degree]])
         stages = topology.get_pipe_parallel_group() if layout.pipeline > 1 else None
+        _open_communicator(None)
         for group in self.data, self.sharding, self.tensor, stages, self.end_stages, self.rollout:
             if group is not None:
                 _open_communicator(group)

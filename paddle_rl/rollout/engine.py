@@ -47,6 +47,7 @@ class Engine:
         """Samples in the order of the requests and of their indices.
 
         `on_group` gets a request's samples when the last of them ends, and `on_tokens` the count that each step added.
+        It also gets 0 between the passes of a step that has many prompts to compute, as a sign of progress.
         """
         requests = list(requests)
         sequences = list(_sequences(requests))
@@ -65,7 +66,7 @@ class Engine:
         try:
             while not scheduler.done:
                 with paddle.no_grad():
-                    tokens, logprobs = sampler.draw(runner.next_logits(scheduler), scheduler)
+                    tokens, logprobs = sampler.draw(runner.next_logits(scheduler, on_tokens), scheduler)
                 scheduler.append(tokens, logprobs)
                 for slot, finish in stopper.finished(scheduler).items():
                     sequence = scheduler.remove(slot)
@@ -144,12 +145,14 @@ class _Runner:
         self._model, self.cache, self._block_size = model, cache, block_size
         self._last_rows: dict[Prefill, Tensor] = {}  # each [1, hidden]
 
-    def next_logits(self, scheduler: Scheduler) -> Tensor:
+    def next_logits(self, scheduler: Scheduler, on_tokens: Callable[[int], None] | None) -> Tensor:
         """[running sequences, vocabulary], after preempting and admitting."""
         scheduler.make_room()
         hidden = [self._decode(scheduler)] if len(scheduler.running) else []
         admission = scheduler.admit()
-        for prefills in _within_budget(admission.prefills):
+        for number, prefills in enumerate(_within_budget(admission.prefills)):
+            if number and on_tokens is not None:
+                on_tokens(0)
             self._prefill(prefills)
         if admission.copies:
             self.cache.copy_blocks(*map(list, zip(*admission.copies, strict=True)))

@@ -98,6 +98,8 @@ class ManyRanks:
         if self._dtype != "float32":
             of_training = {key: value for key, value in parallel.items() if key not in ("rollout_tensor", "bucket_mb")}
             rounded = self._runner.train(next(self._names), runs.fine_tuning(self._dtype), of_training)
+            # Fused attention serves only in 16 bits. This run stops if its sampler and trainer disagree.
+            self._runner.train(next(self._names), runs.one_rollout(self._dtype), parallel)
         if self._world.rank != 0:
             return ""
         measured = runs.compare_runs(run, self._alone.plain_run)

@@ -1,5 +1,6 @@
 """The checks that each rank makes of its own device."""
 
+import math
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -33,6 +34,7 @@ SUSPECT_DEVICE = (
     "Do not train on this device yet. Try again with PADDLE_RL_KERNELS=portable, and on another device: if that "
     "passes, a kernel or the hardware is at fault."
 )
+TINY_GAP = 0.03  # the tiny model's logits are small, so its rounding is far below the bound for real ones
 ALL_OFFLOADS = ["frozen", "trained", "optimizer"]
 # The tiny model's, and those of Qwen2.5-1.5B and of a quarter of Qwen2.5-32B.
 KERNEL_SHAPES = [
@@ -58,7 +60,7 @@ class OneDevice:
         yield Check("device", self._check_device, REPORT_IT)
         yield from self._kernel_checks()
         for dtype in self._dtypes:
-            measure = partial(self._measure_gap, str(self._runner.model), runs.PROMPTS[:4], dtype, 80)
+            measure = partial(self._measure_gap, str(self._runner.model), runs.PROMPTS[:4], dtype, 80, TINY_GAP)
             yield Check(f"sampler against trainer, {dtype}", measure, SUSPECT_DEVICE)
         reference = "the CPU" if self._device.is_accelerator else "portable kernels"
         yield Check(f"device against {reference}, float32", self._check_against_cpu, SUSPECT_DEVICE)
@@ -88,7 +90,7 @@ class OneDevice:
         return f"{self._device} with {self._device.total_bytes() / 2**30:.1f} GiB, training in {self._dtype}"
 
     def _kernel_checks(self) -> Iterator[Check]:
-        remedy = f"Training replaces it with the slower, portable one, so results stay right. {REPORT_IT}"
+        remedy = f"Train with PADDLE_RL_KERNELS=portable, which is slower. {REPORT_IT}"
         names = dict.fromkeys(name for dtype in self._dtypes for name in selection.offered(dtype))
         if not names:
             yield Check("kernels", _no_fused_kernels, remedy)
@@ -105,16 +107,26 @@ class OneDevice:
                 if fault and fault != guard.ABSENT:
                     where = f" at a hidden size of {shape.hidden}" if self._device.is_accelerator else ""
                     raise Failed(f"in {dtype}{where}, it {fault}")
-            if not any(faults):
-                passed.append(dtype)
+            if any(faults):
+                continue
+            if name in guard.ATTENTION_KERNELS:  # whose operators work in tiles, of which the guard fills only two
+                fused, heads = selection.offered(dtype)[name], KERNEL_SHAPES[0].shapes_for(name)[0]
+                if fault := guard.find_fault(name, fused, selection.PORTABLE[name], dtype, heads, stretch=16):
+                    raise Failed(f"in {dtype} on long sequences, it {fault}")
+            passed.append(dtype)
         if not passed:
             raise Skipped(f"it {guard.ABSENT}, so the portable one serves")
         return f"equals the portable one in {' and '.join(passed)}"
 
-    def _measure_gap(self, model: str, questions: list[str], dtype: str, new_tokens: int) -> str:
-        config = _evaluation_of(model, new_tokens)
-        tokenizer, world = load_tokenizer(config), self._runner.world
-        plan = plan_models(config, tokenizer).actor
+    def _measure_gap(
+        self, model: str, questions: list[str], dtype: str, new_tokens: int, limit: float = math.inf
+    ) -> str:
+        """The gap must be within the bound of training, and within `limit`."""
+        config, world = _evaluation_of(model, new_tokens), self._runner.world
+        with world.watchdog.excused():  # this may download it
+            tokenizer = load_tokenizer(config)
+            plan = plan_models(config, tokenizer).actor
+        self._device.choose_dtype(dtype)
         requests = []
         for group, text in enumerate(questions):
             if tokenizer.has_chat_template:
@@ -131,6 +143,7 @@ class OneDevice:
                 recomputed = np.concatenate(role.per_token(sequences, "logprobs"))
         gaps = np.abs(np.concatenate([sample.logprobs for sample in samples]) - recomputed)
         statistic, bound = BOUNDS[dtype]
+        bound = min(bound, limit)
         measured = f"mean gap {gaps.mean():.1e} and largest {gaps.max():.1e} over {len(gaps)} tokens in {dtype}"
         if not (gaps.max() if statistic == "largest" else gaps.mean()) <= bound:
             raise Failed(f"{measured}, where the {statistic} may be {bound}")
@@ -162,7 +175,12 @@ class OneDevice:
         return runs.compare_runs(self._runner.train("stopped", runs.grpo()), self.plain_run)
 
     def _check_offload(self) -> str:
-        return runs.compare_runs(self._runner.train("offload", runs.grpo(), {"offload": ALL_OFFLOADS}), self.plain_run)
+        parallel = {"offload": ALL_OFFLOADS}
+        measured = runs.compare_runs(self._runner.train("offload", runs.grpo(), parallel), self.plain_run)
+        if self._dtype != "float32":
+            rounded = self._runner.train("offload-16-bit", runs.fine_tuning(self._dtype), parallel)
+            measured += f"; in {self._dtype}, {runs.compare_gradients(rounded, self.exact_gradients)}"
+        return measured
 
 
 def require_model(model: str) -> None:

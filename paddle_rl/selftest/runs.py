@@ -49,6 +49,10 @@ def grpo() -> dict[str, Any]:
     }
 
 
+def one_rollout(dtype: str) -> dict[str, Any]:
+    return grpo() | {"dtype": dtype, "algorithm": {"name": "grpo"}, "train": {"steps": 1, "max_logprob_gap": 0.2}}
+
+
 def learning(dtype: str) -> dict[str, Any]:
     return grpo() | {
         "dtype": dtype,
@@ -122,7 +126,7 @@ def compare_runs(run: Path, expected: Path) -> str:
     for name, moment in expected_moments.items():
         if not np.linalg.norm(moments[name] - moment) <= GRADIENT_TOLERANCE * np.linalg.norm(moment):
             raise Failed(f"the gradient of {name} differs")
-    return f"the same {len(ours)} samples, and gradient norms that differ by {norm_error:.1g}"
+    return f"the same {len(ours)} samples and gradient norms (off by {norm_error:.1g})"
 
 
 def compare_gradients(run: Path, expected: Path) -> str:

@@ -15,6 +15,7 @@ from pathlib import Path
 from paddle_rl.device import Device
 from paddle_rl.errors import PaddleRLError, UserError
 from paddle_rl.monitoring.terminal import printable
+from paddle_rl.parallel.watchdog_process import RESUME, STALLED
 from paddle_rl.parallel.world import World
 from paddle_rl.selftest import runs
 from paddle_rl.selftest.check import Check, Failed, Result, Skipped
@@ -33,13 +34,13 @@ class SelfTest:
     def __init__(self, world: World, device: Device, report: Path) -> None:
         self._world, self._device, self._report = world, device, report
         self._terminal = sys.stdout if os.environ.get("PADDLE_RANK_IN_NODE", "0") == "0" else None
-        self._ranks = world.gather(describe_rank(device))
+        world.watchdog.configure(runs.STALL_SECONDS)
+        self._ranks = world.gather_on_hosts(describe_rank(device))
         self._results: list[Result] = []
 
     def run(self, dtype: str, model: str | None, shared_folder: Path) -> bool:
         """Whether no check failed."""
         world = self._world
-        world.watchdog.configure(runs.STALL_SECONDS, None)
         if model is not None:
             require_model(model)
         self._write(self._results)
@@ -64,7 +65,7 @@ class SelfTest:
         return counts["fail"] == 0
 
     def _scratch_in(self, folder: Path, stack: ExitStack) -> Path:
-        scratch = folder / f".selftest-{self._world.gather(secrets.token_hex(4))[0]}"
+        scratch = folder / f".selftest-{self._world.gather_on_hosts(secrets.token_hex(4))[0]}"
         if self._world.rank == 0:
             try:
                 scratch.mkdir()
@@ -75,16 +76,17 @@ class SelfTest:
 
     def _run_everywhere(self, check: Check) -> Result:
         def end_with(message: str) -> None:
-            result = Result(check.name, "fail", _one_line(message), check.remedy)
+            cause = message.replace(STALLED, "").replace(RESUME, "")  # that advice is for a training run
+            result = Result(check.name, "fail", _one_line(cause), check.remedy)
             self._write([*self._results, result])
             self._show(f"{result}\nThe other checks were not run. The report is {self._report}")
 
         # A crash, or a rank that has to be killed, leaves this behind.
         self._write([*self._results, Result(check.name, "fail", "it did not finish", check.remedy)])
-        self._world.watchdog.before_end = end_with
+        self._world.watchdog.show_end = end_with
         start = time.perf_counter()
-        everyones = [Result(**one) for one in self._world.gather(asdict(self._run_here(check)))]
-        self._world.watchdog.before_end = None
+        everyones = [Result(**one) for one in self._world.gather_on_hosts(asdict(self._run_here(check)))]
+        self._world.watchdog.show_end = None
         result = everyones[0]
         if failing := [rank for rank, own in enumerate(everyones) if own.status == "fail"]:
             result = everyones[failing[0]]

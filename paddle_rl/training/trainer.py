@@ -35,7 +35,7 @@ class Trainer:
         """Start or continue the run, and return the metrics of its last step."""
         config = self._config
         with log_to(None):
-            world, device = join_job(wanted_device(config))
+            world, device = join_job(first_config(config).device, first_config(config).parallel.stall_seconds)
             if isinstance(config, Pipeline):
                 return self._run_stages(config, world, device)
             return run_in_folder(config, world, device, self._callbacks)
@@ -67,11 +67,11 @@ def run_in_folder(
         return run(config, folder, world, device, callbacks, stage)
 
 
-def wanted_device(config: Config | Pipeline) -> str:
-    return (config.stages[0].config if isinstance(config, Pipeline) else config).device
+def first_config(config: Config | Pipeline) -> Config:
+    return config.stages[0].config if isinstance(config, Pipeline) else config
 
 
-def join_job(device: str) -> tuple["World", Device]:
+def join_job(device: str, stall_seconds: float | None) -> tuple["World", Device]:
     chosen = select_device(device)
     # What needs Paddle is imported only after that, so that a missing Paddle is one clear line.
     from paddle_rl.parallel.world import join_world
@@ -79,6 +79,7 @@ def join_job(device: str) -> tuple["World", Device]:
     world = join_world()
     if chosen.is_accelerator:  # one process can wait for ever too
         world.watchdog.start()
+    world.watchdog.configure(stall_seconds)
     return world, chosen
 
 

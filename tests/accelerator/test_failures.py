@@ -1,11 +1,15 @@
 """Ranks that are blocked on their device, and so can run no Python of their own."""
 
+import signal
+import subprocess
+import time
+
 import pytest
 
 from tests.accelerator.support import HARNESS, simulate, train_on_devices, training
 from tests.support.layouts import rare
 from tests.support.nodes import kill_with_children, launched, wait_until
-from tests.support.runs import assert_identical_runs, read_metrics, settings, write_config
+from tests.support.runs import ROOT, assert_identical_runs, read_metrics, read_rows, settings, write_config
 from tests.support.tiny import write_tiny_model
 
 STALL_SECONDS = 8
@@ -65,6 +69,33 @@ def test_running_out_of_memory_in_a_reshard_names_it_once(tmp_path):
     status, output = simulate(training(2, config), SIM_MEMORY_MB=55)
     assert status != 0 and "Traceback" not in output, output
     assert output.count("Out of memory in the reshard phase. Raise parallel.rollout_tensor") == 1
+
+
+@pytest.mark.exhaustive
+def test_a_single_process_may_be_paused_for_any_time(tmp_path, tiny_model):
+    rollout = {"min_new_tokens": 300, "max_new_tokens": 300}  # so that the pause falls into a phase that is watched
+    config = settings(tmp_path / "run", tiny_model, rollout=rollout, parallel={"stall_seconds": STALL_SECONDS})
+    with subprocess.Popen([*HARNESS, *training(1, config)], cwd=ROOT) as process:
+        wait_until(lambda: (tmp_path / "run/samples.jsonl").exists() and read_rows(tmp_path / "run"), 300)
+        time.sleep(0.2)
+        process.send_signal(signal.SIGSTOP)
+        time.sleep(2 * STALL_SECONDS)
+        process.send_signal(signal.SIGCONT)
+    assert process.returncode == 0
+
+
+@pytest.mark.exhaustive
+def test_an_error_in_the_users_own_script_ends_the_other_nodes(nodes, tmp_path, tiny_model):
+    (tmp_path / "script.py").write_text(
+        "import os, sys, paddle_rl\n"
+        "paddle_rl.Trainer(paddle_rl.load_config(sys.argv[1])).train()\n"
+        "assert os.environ['PADDLE_TRAINER_ID'] == '0', 'the script is at fault'\n"
+        "paddle_rl.Trainer(paddle_rl.load_config(sys.argv[1], ['train.steps=4'])).train()\n"
+    )
+    config = write_config(settings(tmp_path / "run", tiny_model))
+    with launched(nodes, config, [tmp_path] * 2, HARNESS, "script.py") as (first, second):
+        assert second.wait(300) != 0 and first.wait(60) != 0
+    assert "Rank 1 failed: AssertionError('the script is at fault')" in (tmp_path / "node-0.txt").read_text()
 
 
 def test_a_device_that_loses_writes_through_views_is_refused(tmp_path, tiny_model):

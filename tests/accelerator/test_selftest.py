@@ -92,6 +92,22 @@ def test_a_wrong_basic_operator_shows_against_the_cpu(tmp_path):
 
 
 @pytest.mark.exhaustive
+def test_links_that_never_answer_fail_the_collectives_and_leave_a_report(tmp_path):
+    (tmp_path / "impatient.py").write_text(
+        "import os, sys, time\n"
+        "import paddle.distributed, paddle_rl.selftest.runs, paddle_rl.cli.main\n"
+        "paddle_rl.selftest.runs.STALL_SECONDS = 20\n"
+        "if os.environ['PADDLE_TRAINER_ID'] == '1':\n"
+        "    paddle.distributed.all_reduce = lambda *_, **__: time.sleep(1000)\n"
+        "paddle_rl.cli.main.main(sys.argv[2:])\n"
+    )
+    lines, _ = selftest(tmp_path, launch=[*launcher(2, tmp_path), tmp_path / "impatient.py"])
+    assert list(failures(lines)) == ["collectives"] and "GRPO learns" in lines
+    assert "no progress for 20 s" in lines["collectives"] and "NCCL_SOCKET_IFNAME" in lines["collectives"]
+    assert "checkpoint" not in lines["collectives"]
+
+
+@pytest.mark.exhaustive
 def test_an_operator_that_the_device_lacks_is_no_failure(tmp_path):
     lines, _ = selftest(tmp_path, SIM_FAULTS="missing:flash_attn_unpadded")
     assert failures(lines) == {} and lines["kernel decode_attention"].startswith("SKIP")

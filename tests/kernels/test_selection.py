@@ -12,7 +12,7 @@ import pytest
 from paddle_rl import kernels
 from paddle_rl.device import current_device
 from paddle_rl.errors import UserError
-from paddle_rl.kernels import selection
+from paddle_rl.kernels import guard, selection
 from paddle_rl.kernels.cpu import build
 from paddle_rl.kernels.portable import attention, layers
 
@@ -63,6 +63,13 @@ def test_a_faulty_kernel_is_replaced_with_a_warning_and_a_sound_one_is_kept(offe
     assert name in caplog.text and complaint in caplog.text
     assert selection.kernel(name, paddle.ones([1])) is selection.PORTABLE[name]
     assert selection.kernel("swiglu", paddle.ones([1])) is sound
+
+
+def test_a_kernel_does_not_pass_where_the_portable_one_is_broken_too():
+    def broken(*arguments):
+        return layers.rms_norm(*arguments) * float("nan")
+
+    assert "cannot be checked" in guard.find_fault("rms_norm", raising, broken, "float32", (8,))
 
 
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])

@@ -104,6 +104,13 @@ def test_scheduling_changes_no_sample(model, settings, monkeypatch):
         np.testing.assert_allclose(ours.logprobs, expected.logprobs, atol=1e-4)
 
 
+def test_a_step_with_many_prompts_reports_progress_between_its_passes(model, monkeypatch):
+    monkeypatch.setattr(engine, "PREFILL_ROWS", 10)
+    counts, config = [], RolloutConfig(max_new_tokens=1)
+    Engine(model, tokenizer()).generate(requests_for(8, 8, 8), config, on_tokens=counts.append)
+    assert counts == [0, 0, 9]
+
+
 def test_a_full_cache_preempts_and_recomputes(model, rows_per_pass):
     requests = requests_for(10, samples=4)
     block = kernels.CacheShape.for_device(1, 1, 8, "float32").block_size

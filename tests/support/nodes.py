@@ -36,7 +36,7 @@ def nodes():
 
 
 @contextmanager
-def launched(nodes, config, folders, wrapper=()):
+def launched(nodes, config, folders, wrapper=(), script=RUN_RL):
     """`wrapper` is a command that runs the launcher."""
     launchers = []
     for node, (name, folder) in enumerate(zip(nodes, folders, strict=True)):
@@ -45,7 +45,7 @@ def launched(nodes, config, folders, wrapper=()):
         with open(folder / f"node-{node}.txt", "w") as log:
             launchers.append(
                 subprocess.Popen(
-                    [*command, *options.split(), "--log_dir", f"log-{node}", RUN_RL, config],
+                    [*command, *options.split(), "--log_dir", f"log-{node}", script, config],
                     cwd=folder,
                     env={**os.environ, "GLOO_SOCKET_IFNAME": "wire", "PYTHONPATH": str(ROOT)},
                     stdout=log,
