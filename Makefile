@@ -7,13 +7,16 @@ BIN := $(VENV)/bin
 PYTEST := $(BIN)/python -m pytest -n 2 --dist worksteal
 PEERS := PADDLE_RL_PEER_PYTHON=$(abspath $(PEER_VENV))/bin/python
 
-.PHONY: quickstart test test-peers test-exhaustive test-wheel lint docs benchmark
+.PHONY: quickstart test test-slow test-peers test-exhaustive test-wheel lint docs benchmark
 
 quickstart: $(VENV)/.installed
 	$(BIN)/python tools/run_rl.py configs/quickstart.yaml $(ARGS)
 
 test: $(VENV)/.installed-dev
 	$(PYTEST) $(ARGS)
+
+test-slow: $(VENV)/.installed-dev
+	$(PYTEST) -m slow $(ARGS)
 
 test-peers: $(VENV)/.installed-dev $(PEER_VENV)/.installed $(PADDLENLP_VENV)/.installed
 	$(PEERS) PADDLE_RL_PADDLENLP_PYTHON=$(abspath $(PADDLENLP_VENV))/bin/python $(PYTEST) -m peer $(ARGS)

@@ -7,7 +7,7 @@ import time
 import pytest
 
 from tests.accelerator.support import HARNESS, simulate, train_on_devices, training
-from tests.support.layouts import rare
+from tests.support.layouts import rare, slow
 from tests.support.nodes import kill_with_children, launched, wait_until
 from tests.support.runs import ROOT, assert_identical_runs, read_metrics, read_rows, settings, write_config
 from tests.support.tiny import write_tiny_model
@@ -33,7 +33,7 @@ def test_a_peer_killed_on_another_node_ends_a_rank_that_is_blocked_in_a_copy(nod
         assert "Rank 1 died or cannot be reached. Run the same command again" in shown.read_text()
 
 
-@pytest.mark.parametrize("ranks", [rare(1), 2])
+@pytest.mark.parametrize("ranks", [rare(1), slow(2)])
 def test_a_job_that_makes_no_progress_ends_and_the_same_command_resumes(ranks, tmp_path, tiny_model):
     config = job(tmp_path / "run", tiny_model, "stalling", {"stall_seconds": STALL_SECONDS})
     status, output = simulate(training(ranks, config), SIM_STALL_FILE=tmp_path / "stall")

@@ -7,7 +7,7 @@ import pytest
 from paddle_rl.selftest.runs import compare_gradients
 from tests.accelerator.support import train_on_devices
 from tests.pipelines.support import supervised
-from tests.support.layouts import EVERYTHING, job, jobs_under, layout_id, rare, sharded
+from tests.support.layouts import EVERYTHING, job, jobs_under, layout_id, rare, sharded, slow
 from tests.support.runs import assert_equivalent_runs, merged, read_metrics, settings, train
 
 FLOAT32 = {"dtype": "float32"}
@@ -30,7 +30,7 @@ FLOAT32 = {"dtype": "float32"}
         (2, {"tensor": 2, "sequence": True, "rollout_tensor": 1}),
         rare(2, {"pipeline": 2}),
         (3, {"pipeline": 3}),
-        (4, {"tensor": 2, "pipeline": 2}),
+        slow(4, {"tensor": 2, "pipeline": 2}),
         rare(4, {"tensor": 2, "pipeline": 2, "sequence": True, "offload": EVERYTHING}),
         rare(4, sharded(3, tensor=2)),
         rare(4, sharded(1, tensor=2, rollout_tensor=4)),

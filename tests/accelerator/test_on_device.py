@@ -6,6 +6,7 @@ import sys
 import pytest
 
 from tests.accelerator.support import simulate
+from tests.support.layouts import slow
 
 OWN = "tests/accelerator/on_device"
 
@@ -14,9 +15,9 @@ OWN = "tests/accelerator/on_device"
     ("paths", "environment"),
     [
         ([f"{OWN}/test_device.py", f"{OWN}/test_kernels.py", f"{OWN}/test_out_of_memory.py"], {}),
-        ([f"{OWN}/test_shapes.py"], {"SIM_SHAPES_ONLY": 1}),
+        slow([f"{OWN}/test_shapes.py"], {"SIM_SHAPES_ONLY": 1}),
         (["tests/training/test_bfloat16.py"], {}),
-        (["tests/kernels", "tests/rollout"], {}),
+        slow(["tests/kernels", "tests/rollout"], {}),
     ],
     ids=["device", "shapes", "bfloat16", "kernels and rollout"],
 )

@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 
 from tests.accelerator.support import launcher, simulate
-from tests.support.layouts import rare
+from tests.support.layouts import rare, slow
 from tests.support.runs import run_command
 
 SECRET = "hf_made-up-secret"
@@ -54,7 +54,7 @@ def test_one_device_passes(tmp_path):
     assert "sim:0 with 16.0 GiB, training in bfloat16" in lines["device"]
 
 
-@pytest.mark.parametrize("ranks", [rare(2), 4, rare(8)])
+@pytest.mark.parametrize("ranks", [rare(2), slow(4), rare(8)])
 def test_several_devices_pass(ranks, tmp_path):
     lines, report = selftest(tmp_path, launch=launcher(ranks, tmp_path))
     assert_passed(lines, "collectives", "shared folder", f"sharding {ranks}, stage 3", "pipeline 2")
@@ -72,7 +72,7 @@ def test_cpu_ranks_pass_beside_unused_devices(tmp_path):
 @pytest.mark.parametrize(
     ("fault", "kernels"),
     [
-        ("wrong:fused_rms_norm_ext_grad", ["rms_norm"]),
+        slow("wrong:fused_rms_norm_ext_grad", ["rms_norm"]),
         rare("wrong:fused_rotary_position_embedding", ["split_and_rotate"]),
         rare("wrong:flash_attn_unpadded", ["decode_attention"]),
         rare("rounded_scores", ["packed_attention", "prefill_attention", "decode_attention"]),

@@ -16,6 +16,10 @@ def rare(*values):
     return pytest.param(*values, marks=pytest.mark.exhaustive)
 
 
+def slow(*values):
+    return pytest.param(*values, marks=pytest.mark.slow)
+
+
 @pytest.fixture(scope="session")
 def models(tmp_path_factory):
     """Three layers and an odd vocabulary split unevenly.
