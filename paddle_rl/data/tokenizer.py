@@ -4,6 +4,7 @@ import hashlib
 import json
 import shutil
 from collections.abc import Sequence
+from datetime import datetime
 from functools import cached_property
 from pathlib import Path
 
@@ -19,6 +20,7 @@ from paddle_rl.errors import UserError, did_you_mean
 
 # Other programs read these in place of tokenizer.json.
 _COPIED_FILES = ("vocab.json", "merges.txt", "added_tokens.json", "special_tokens_map.json", *files.SENTENCEPIECE_FILES)
+_PROBES = ("Ann's 12345 APPLES,  cost $6.70!\n\n\tx = f(y);\r\n", " e\u0301 ﬁ Ａ 你好，世界 🙂 ")
 
 
 class Tokenizer:
@@ -30,6 +32,7 @@ class Tokenizer:
         self._backend.add_tokens([AddedToken(text, normalized=False) for text in config.special_tokens])
         self._template = self._read_template(config)
         self._variables = {**files.named_tokens(self._settings), **config.template_arguments}
+        self.date = datetime.now()  # what the template's `strftime_now` gives; a run keeps the one it began with
         self.stop_token_ids = self._find_stop_tokens(model_folder, config)
 
     @classmethod
@@ -100,7 +103,24 @@ class Tokenizer:
                 "Chat messages need a chat template, and this tokenizer has none. "
                 "Set tokenizer.chat_template to a Jinja file, or use an instruct model."
             )
-        return self._template.render(messages, {**self._variables, "add_generation_prompt": add_generation_prompt})
+        variables = {"strftime_now": self.date.strftime, **self._variables}
+        return self._template.render(messages, {**variables, "add_generation_prompt": add_generation_prompt})
+
+    def identity(self) -> dict[str, str]:
+        """Digests of what decides a text's ids, wherever the files lie and however they are spelled."""
+        rules = json.loads(self._backend.to_str())
+        # Probes stand for the rules around the vocabulary, whose JSON differs between releases of the library.
+        probes = [self.encode(text, add_special_tokens=True).tolist() for text in _PROBES]
+        merges = [one.split(" ") if isinstance(one, str) else one for one in rules["model"].get("merges", [])]
+        parts = {
+            "tokenizer": [self.vocabulary_digest, merges, probes, self.markers, files.named_tokens(self._settings)],
+            "chat template": self._template and self._template.source.replace("\r\n", "\n").removesuffix("\n"),
+            "stop tokens": sorted(self.stop_token_ids),
+        }
+        return {
+            name: hashlib.sha256(json.dumps(part, sort_keys=True).encode()).hexdigest()[:12]
+            for name, part in parts.items()
+        }
 
     def save(self, folder: Path) -> None:
         folder.mkdir(parents=True, exist_ok=True)

@@ -1,6 +1,7 @@
 """Everything a run needs besides the models' weights. Building it finds a user's mistakes before the long work."""
 
 import math
+from datetime import datetime
 from pathlib import Path
 from typing import Any
 
@@ -17,10 +18,14 @@ PROBED_PROMPTS = 4
 class Inputs:
     """A context manager, because the scorers own threads and processes."""
 
-    def __init__(self, config: Config, log_dir: Path | None = None, stage: int = 0) -> None:
+    def __init__(
+        self, config: Config, log_dir: Path | None = None, stage: int = 0, date: datetime | None = None
+    ) -> None:
+        """`date` is the one that the chat template is told, by default today's."""
         self.config, self.stage = config, stage
         self.algorithm = Algorithm(config.algorithm, max_new_tokens=config.rollout.max_new_tokens, seed=config.seed)
         self.tokenizer = load_tokenizer(config)
+        self.tokenizer.date = date or self.tokenizer.date
         self.prompts = load_prompts(
             config.data, self.tokenizer, config.seed, kind=config.data_kind, training=config.method != "eval"
         )
