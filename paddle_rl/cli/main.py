@@ -9,6 +9,7 @@ from importlib import import_module
 from importlib.metadata import version
 
 from paddle_rl.errors import PaddleRLError
+from paddle_rl.user_code import code_held
 
 COMMANDS = ("train", "eval", "check", "selftest", "convert", "export", "report", "serve-reward")
 
@@ -39,7 +40,8 @@ def main(arguments: Sequence[str] | None = None) -> int:
         if rest:  # argparse loses the overrides that follow an option
             parsed.overrides += rest
     try:
-        return parsed.run(parsed)
+        with code_held():
+            return parsed.run(parsed)
     except PaddleRLError as error:
         _show(str(error))
         return error.exit_status

@@ -10,11 +10,12 @@ from typing import Any
 
 import numpy as np
 
-from paddle_rl.batch.records import Message, Sample, Verdict
+from paddle_rl.batch.records import Message, Prompt, Sample, Verdict
 from paddle_rl.errors import UserError
 from paddle_rl.rewards.pool import CallFailed
 
 MISSING = object()
+_ONE_ID = np.zeros(1, np.int64)
 
 
 @dataclass(slots=True)  # not frozen, which would take as long to make as a rule takes to judge it
@@ -46,6 +47,14 @@ class Attempt:
             columns=prompt.columns,
         )
 
+    @classmethod
+    def to(cls, prompt: Prompt, text: str) -> "Attempt":
+        """A made-up response, for trying a reward."""
+        seen = prompt.text or (prompt.content if isinstance(prompt.content, str) else "")
+        return cls(
+            text, prompt.label, seen, prompt.content, prompt.prefill, text, _ONE_ID, prompt.level, prompt.columns
+        )
+
     @property
     def reply(self) -> str:
         """The assistant's whole turn."""
@@ -75,6 +84,13 @@ class Reward(ABC):
     @abstractmethod
     async def score(self, attempts: Sequence[Attempt]) -> list[Verdict]:
         """One verdict for each attempt. An exception leaves them all unscored."""
+
+    def check_row(self, attempt: Attempt) -> None:  # noqa: B027 (some rewards need nothing of a row)
+        """Raise UserError if no response to this row could be scored. Quick, and safe on any thread."""
+
+    def doubt(self, attempt: Attempt) -> str | None:
+        """What is ambiguous about this row's label, and the remedy. The same words for every such label."""
+        return None
 
     async def probe(self, attempts: Sequence[Attempt]) -> None:
         """Raise UserError if rows like these cannot be scored."""

@@ -35,6 +35,9 @@ class RuleReward(Reward):
     def __init__(self, config: configs.RewardConfig) -> None:
         self._rule, self._config = RULES[config.type], config
 
+    def check_row(self, attempt: Attempt) -> None:
+        self._rule(self._config, attempt)
+
     async def score(self, attempts: Sequence[Attempt]) -> list[Verdict]:
         return [self._judge(attempt) for attempt in attempts]
 

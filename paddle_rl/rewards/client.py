@@ -23,6 +23,10 @@ class ServerReward(Reward):
         self._client = JsonClient(config, config.urls, key)
         self._batch_size = config.batch_size
 
+    def check_row(self, attempt: Attempt) -> None:
+        for name in self._config.columns:
+            _cell(attempt, name)
+
     async def probe(self, attempts: Sequence[Attempt]) -> None:
         attempts = attempts[: min(2, self._batch_size)]
         for verdict in await self._client.probe(self._body(attempts), partial(self._read, len(attempts))):

@@ -13,7 +13,7 @@ from paddle_rl.rewards import function_calls
 from paddle_rl.rewards.base import MISSING, Attempt, Reward
 from paddle_rl.rewards.function_calls import Fields, read_results
 from paddle_rl.rewards.pool import CallFailed, Limits, WorkerPool, in_thread
-from paddle_rl.user_code import describe_exception, load_object
+from paddle_rl.user_code import describe_exception, load_object, loaded_code
 
 ASYNC_CALLS = 32
 
@@ -41,7 +41,14 @@ class FunctionReward(Reward):
         self._pool: WorkerPool | None = None
         if isinstance(spec, str) and not self._is_async and config.workers != 0:
             factory = f"{function_calls.__name__}:load_caller"
-            self._pool = WorkerPool(factory, (spec,), size=config.workers or 1, limits=Limits(config.timeout))
+            limits = Limits(config.timeout)
+            self._pool = WorkerPool(factory, (spec, loaded_code()), size=config.workers or 1, limits=limits)
+
+    def check_row(self, attempt: Attempt) -> None:
+        needs_label = "label" in self._required and "label" not in self._config.arguments
+        if needs_label and not self._one_at_a_time and attempt.cell("label") in (MISSING, None, ""):
+            attempt.required_label()
+        self._keywords([attempt])
 
     async def probe(self, attempts: Sequence[Attempt]) -> None:
         # The function is not called: it may cost money, or fairly refuse a reply that no model wrote.
@@ -100,7 +107,7 @@ class FunctionReward(Reward):
                         + (did_you_mean(name, offered) or " Rename the parameter, or add it under 'arguments'.")
                     )
                 offered[name] = offered[matches[0]]
-        if self._one_at_a_time and "ground_truth" in self._required and offered["ground_truth"] is None:
+        if self._one_at_a_time and "ground_truth" in self._required and offered["ground_truth"] in (None, ""):
             attempts[0].required_label()
         return {name: value for name, value in offered.items() if self._takes_any or name in self._named}
 

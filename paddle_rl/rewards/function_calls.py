@@ -4,13 +4,14 @@ import math
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from paddle_rl.user_code import load_object
+from paddle_rl.user_code import adopt_code, load_object
 
 Fields = dict[str, Any]  # those of a Verdict
 _VALUE_KEYS = ("score", "reward")
 
 
-def load_caller(spec: str) -> Callable[[dict[str, Any], int | None], list[Fields]]:
+def load_caller(spec: str, code: Any) -> Callable[[dict[str, Any], int | None], list[Fields]]:
+    adopt_code(code)
     function = load_object(spec, key="function")
     return lambda keywords, count: read_results(function(**keywords), count)
 

@@ -45,6 +45,10 @@ class JudgeReward(Reward):
         self._rubric = SYNTHESIS_RUBRIC if isinstance(config.rubric, str) else config.rubric
         self._client = JsonClient(config, [_completions_url(url) for url in config.urls], key)
 
+    def check_row(self, attempt: Attempt) -> None:
+        if self._config.show_label:
+            attempt.required_label()
+
     async def probe(self, attempts: Sequence[Attempt]) -> None:
         await self._client.probe(self._body(attempts[0]), partial(self._read, attempts[0], {}))
 

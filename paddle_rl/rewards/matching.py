@@ -52,6 +52,10 @@ class RegexReward(Reward):
         factory = f"{pattern_search.__name__}:load_search"
         self._pool = WorkerPool(factory, (config.pattern,), size=1, limits=Limits.of_processor(config.time_limit))
 
+    def check_row(self, attempt: Attempt) -> None:
+        if self._compares:
+            attempt.required_label()
+
     async def score(self, attempts: Sequence[Attempt]) -> list[Verdict]:
         return await each(self._judge, attempts)
 

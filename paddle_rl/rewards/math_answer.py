@@ -14,6 +14,7 @@ from paddle_rl.rewards.pool import Limits, TooCostly, WorkerPool
 
 MAX_ANSWER_LENGTH = 1000
 _INTEGER = re.compile(r"0|-?[1-9][0-9]*")
+_DOUBTFUL_COMMA = re.compile(r"\$?(?!-?[1-9]\d{0,2},\d{3}(?!\d))-?\d+,\d+(?: ?[^\d,]*)")
 _JOINT = re.compile(r"(?:[\s$,;{}]|\\[()\[\], ]|\\q?quad|\\text|and|or|[a-z](?:_\d)? ?=){0,20}")
 _DELIMITED = re.compile(r"\$\$(.+?)\$\$|\$([^$\n]+)\$(?!\d)|\\\((.+?)\\\)|\\\[(.+?)\\\]", re.DOTALL)
 _SENTENCE_END = re.compile(r"\n|。|(?<!\\right)\.(?!\S)|\.?\*\*(?!\s*[\d(])")
@@ -27,6 +28,14 @@ class MathReward(Reward):
     def __init__(self, config: MathRewardConfig) -> None:
         limits = Limits.of_processor(config.time_limit, config.memory_limit_mb)
         self._pool = WorkerPool(f"{__package__}.math_compare:load_checker", (), size=config.workers, limits=limits)
+
+    def check_row(self, attempt: Attempt) -> None:
+        _expected(attempt)
+
+    def doubt(self, attempt: Attempt) -> str | None:
+        if "," in attempt.required_label() and _DOUBTFUL_COMMA.fullmatch(_expected(attempt)):
+            return "a comma between digits is read as a list of two numbers. Write a decimal as 3.5, and a list as 3, 5"
+        return None
 
     async def probe(self, attempts: Sequence[Attempt]) -> None:
         for attempt in attempts:

@@ -4,8 +4,8 @@ import asyncio
 import logging
 import math
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
-from typing import Any
 
 from paddle_rl.batch.records import Score, Verdict
 from paddle_rl.config.rewards import FormatRewardConfig, ModelRewardConfig, RewardConfig, reward_names
@@ -13,10 +13,12 @@ from paddle_rl.errors import UserError, did_you_mean
 from paddle_rl.rewards.base import MISSING, Attempt, Reward
 from paddle_rl.rewards.build import build_reward
 from paddle_rl.rewards.pool import CallFailed
+from paddle_rl.rewards.rows import RowSurvey, applies
 from paddle_rl.user_code import describe_exception
 
 logger = logging.getLogger(__name__)
 NOTHING_APPLIES = "no reward applies to the row"
+PROBE_REPLY = "The answer is 1."
 
 
 class Panel:
@@ -29,17 +31,40 @@ class Panel:
             for index, (name, config) in enumerate(self.configs.items())
             if not isinstance(config, ModelRewardConfig)
         }
+        self.survey = RowSurvey(self.configs)
         self._gates = {name for name, one in self.configs.items() if isinstance(one, FormatRewardConfig) and one.gate}
+
+    def unusable(self, attempt: Attempt) -> str | None:
+        """Why no response to this row could be scored, if that is so."""
+        names = [name for name, config in self.configs.items() if applies(config, attempt)]
+        self.survey.see(attempt, names)
+        if not names:
+            columns = dict.fromkeys(column for config in self.configs.values() for column in config.only)
+            return f"{NOTHING_APPLIES}. Check each reward's 'only' against its {', '.join(map(repr, columns))}."
+        for name in filter(self.rewards.__contains__, names):
+            try:
+                self.rewards[name].check_row(attempt)
+            except UserError as error:
+                return f"reward '{name}': {error}"
+            if doubt := self.rewards[name].doubt(attempt):
+                self.survey.note_doubt(name, doubt, attempt)
+        self.survey.keep_example(attempt, names)
+        return None
+
+    def trials(self, name: str, attempts: Sequence[Attempt]) -> list[Attempt]:
+        """Those of `attempts` that a reward applies to, or else a row that it was seen to apply to."""
+        chosen = [attempt for attempt in attempts if applies(self.configs[name], attempt)]
+        example = self.survey.take_example(name)
+        return chosen or ([replace(example, text=PROBE_REPLY, raw_text=PROBE_REPLY)] if example else [])
 
     async def probe(self, attempts: Sequence[Attempt]) -> None:
         for name, config in self.configs.items():
-            for column in config.only if attempts else ():
+            for column in config.only if attempts and not self.survey.rows else ():
                 if all(attempt.cell(column) is MISSING for attempt in attempts):
                     hint = did_you_mean(column, attempts[0].columns)
                     logger.warning("Reward '%s': the first rows have no column '%s' for 'only'.%s", name, column, hint)
-            chosen = [attempt for attempt in attempts if applies(config, attempt)]
             try:
-                if name in self.rewards and chosen:
+                if name in self.rewards and (chosen := self.trials(name, attempts)):
                     await self.rewards[name].probe(chosen)
             except (UserError, CallFailed) as error:
                 raise UserError(f"Reward '{name}': {error}") from error
@@ -98,18 +123,6 @@ class Panel:
 
 def unscored(cause: str) -> Score:
     return Score(None, None, error=cause)
-
-
-def applies(config: RewardConfig, attempt: Attempt) -> bool:
-    return not config.only or all(
-        _as_text(attempt.cell(column)) in map(_as_text, wanted if isinstance(wanted, list) else [wanted])
-        for column, wanted in config.only.items()
-    )
-
-
-def _as_text(cell: Any) -> str:
-    """A CSV file holds "3" where YAML holds 3."""
-    return str(cell).strip().lower()
 
 
 def _agreed(so_far: bool | None, view: bool | None) -> bool | None:

@@ -11,17 +11,15 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any, TypeVar
 
-import numpy as np
-
 from paddle_rl.batch.records import Prompt, Sample, Score, Verdict
 from paddle_rl.config.rewards import ModelRewardConfig, RewardConfig, ScoringConfig
 from paddle_rl.errors import RunStopped, UserError
 from paddle_rl.rewards.base import Attempt, model_verdict
-from paddle_rl.rewards.panel import Panel, applies
+from paddle_rl.rewards.panel import PROBE_REPLY, Panel
+from paddle_rl.rewards.rows import applies
 
 logger = logging.getLogger(__name__)
 T = TypeVar("T")
-PROBE_REPLY = "The answer is 1."
 CAUSES_SHOWN = 3
 
 
@@ -52,14 +50,18 @@ class Scorer:
         self._drawn: list[Score] = []  # in this step
         self._loop: asyncio.AbstractEventLoop | None = None
 
+    def unusable(self, prompt: Prompt) -> str | None:
+        """Why no response to this row could ever be scored, or None. Asks no user code, worker or server."""
+        return self._panel.unusable(Attempt.to(prompt, "")) if self._panel.configs else None
+
+    def report_rows(self) -> None:
+        """Warn about what `unusable` has seen since the last report."""
+        for warning in self._panel.survey.take_warnings():
+            logger.warning("%s", warning)
+
     def probe(self, prompts: Sequence[Prompt]) -> None:
         """Raise UserError if a reward could not score responses to these prompts."""
-        ids = np.zeros(1, np.int64)
-        attempts = [
-            Attempt(PROBE_REPLY, p.label, p.text, p.content, p.prefill, PROBE_REPLY, ids, p.level, p.columns)
-            for p in prompts
-        ]
-        self._run(self._panel.probe(attempts)).result()
+        self._run(self._panel.probe([Attempt.to(prompt, PROBE_REPLY) for prompt in prompts])).result()
 
     def begin_step(self) -> None:
         """Only a step's first draw moves the running moments, so that equal rewards stay equal throughout the step."""
