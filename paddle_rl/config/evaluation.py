@@ -9,7 +9,7 @@ from paddle_rl.config.section import Section
 class EvaluationConfig(Section):
     """By default one greedy response to each prompt. What is not set here is as in `rollout`."""
 
-    samples: int | None = Field(None, ge=1)
+    samples: int | None = Field(None, ge=1, le=2**20)
     """Draw this many responses to each prompt instead of the greedy one."""
     pass_at: list[PositiveInt] = []
     """Each k for which pass@k is reported, besides `samples` itself."""
@@ -17,7 +17,7 @@ class EvaluationConfig(Section):
     """Replaces `rollout.temperature`."""
     top_p: float | None = Field(None, gt=0, le=1)
     """Replaces `rollout.top_p`."""
-    max_new_tokens: int | None = Field(None, ge=1)
+    max_new_tokens: int | None = Field(None, ge=1, le=2**24)
     """Replaces `rollout.max_new_tokens`."""
 
     @model_validator(mode="after")

@@ -11,6 +11,7 @@ from paddle_rl.config.schema import USED_BY, Config
 from paddle_rl.config.validation import validate
 from paddle_rl.errors import UserError, did_you_mean
 
+MAX_STAGES = 256
 _REFERENCE = "stage:"
 _LANGUAGE_MODELS = ("rl", "sft")
 # Which methods' results may stand under each key.
@@ -78,6 +79,8 @@ def load_pipeline(settings: dict[str, Any], origins: Mapping[str, str], name: st
     shared, listed = {key: value for key, value in settings.items() if key != "stages"}, settings["stages"]
     if not isinstance(listed, list) or not listed or not all(isinstance(one, dict) for one in listed):
         raise UserError(f"{origins.get('stages', name)}: 'stages' must be a list of sections, each with a name.")
+    if len(listed) > MAX_STAGES:
+        raise UserError(f"{origins.get('stages', name)}: there are more than {MAX_STAGES} stages. Split the pipeline.")
     if not isinstance(shared.get("output_dir"), str):
         raise UserError(f"{name}: 'output_dir' is missing. Add it.")
     if shared.get("resume_from"):

@@ -27,7 +27,20 @@ A config is YAML or JSON. Relative paths count from the working directory.
   are replaced.
 - `${env:NAME}` and `${env:NAME:-default}` read the environment. Secrets are named in `*_env` keys, and never saved.
 - `stages` makes a [pipeline](pipelines.md).
-- An unknown key is an error, and so is a key that would have no effect.
+- An unknown key is an error. A key that would have no effect is an error, or gets a notice from `train` and `check`
+  where it is idle only beside other settings, as `algorithm.clip_high` is with one update for each rollout.
+- In rows that stand in the config, a number keeps its spelling as a label or in a template: `007`, `1.50`. Reward
+  functions get the number. One spelling is not kept unless it is quoted: `1.0e-05` becomes `1e-05`.
+
+| Limit | |
+|---|---|
+| A file, also with its YAML aliases written out | 128 MiB |
+| Keys and values in one file or override | 100,000, and 4,000,000 more in data rows |
+| Depth of nesting | 64 |
+| Files in a chain of `extends` | 32 |
+| Stages | 256 |
+
+The `config.yaml` in a run's folder may hold any number of rows.
 """
 _NAMES = {int: "integer", float: "number", str: "text", bool: "true or false", type(None): "null", Any: "anything"}
 _BOUNDS = {"ge": "≥", "gt": ">", "le": "≤", "lt": "<"}

@@ -8,11 +8,11 @@ from paddle_rl.config.section import Section
 class RolloutConfig(Section):
     """Sampling. Only these keys decide how responses are drawn: the model's own generation settings are not read."""
 
-    prompts_per_step: int = Field(64, ge=1)
+    prompts_per_step: int = Field(64, ge=1, le=2**24)
     """Prompts in one step, over all ranks."""
-    samples_per_prompt: int = Field(8, ge=1)
+    samples_per_prompt: int = Field(8, ge=1, le=2**20)
     """Responses drawn for each prompt: the group size."""
-    max_new_tokens: int = Field(512, ge=1)
+    max_new_tokens: int = Field(512, ge=1, le=2**24)
     """Length at which a response is cut off."""
     min_new_tokens: int = Field(0, ge=0)
     """Tokens that a response must have before it may stop."""

@@ -1,12 +1,19 @@
 """The base of every part of the config."""
 
-from pydantic import BaseModel, ConfigDict
+from pydantic import BaseModel, ConfigDict, model_validator
 
 
 class Section(BaseModel):
     """Unknown keys are errors, and the docstring under each field is its entry in the config reference."""
 
     model_config = ConfigDict(extra="forbid", use_attribute_docstrings=True, allow_inf_nan=False, frozen=True)
+
+    @model_validator(mode="after")
+    def _check_sizes(self) -> "Section":
+        for key, value in self:
+            if isinstance(value, int) and abs(value) >= 2**63:
+                raise ValueError(f"'{key}' does not fit in 64 bits. Lower it.")
+        return self
 
     def refuse_changed(self, *keys: str, because: str) -> None:
         """For validators: an option that would do nothing is an error."""

@@ -11,6 +11,8 @@ from paddle_rl.config.schema import Config
 from paddle_rl.errors import UserError, did_you_mean
 
 SHOWN = 5
+_LISTED = 200_000  # a longer list of mistakes would not fit in memory
+_LONGEST = 1000  # characters of one message
 
 
 def validate(settings: dict[str, Any], origins: Mapping[str, str], name: str) -> Config:
@@ -20,14 +22,18 @@ def validate(settings: dict[str, Any], origins: Mapping[str, str], name: str) ->
     try:
         return Config.model_validate(given)
     except ValidationError as error:
+        if error.error_count() > _LISTED:
+            raise UserError(f"{name} has {error.error_count():,} mistakes. Check that it is a config.") from None
         problems: dict[str, str] = {}
         # An unknown key first: it is often the misspelling of one that is then missing.
         for problem in sorted(error.errors(), key=lambda problem: problem["type"] != "extra_forbidden"):
             path, sections = _walk(problem["loc"], given)
             key = ".".join(path)
             where = next((origins[near] for near in _prefixes(path) if near in origins), name)
-            problems.setdefault(key, f"{where}: {_explain(problem, key, sections)}")
-        raise UserError("\n".join(list(problems.values())[:SHOWN])) from None
+            problems.setdefault(key, f"{where}: {_explain(problem, key, sections)}"[:_LONGEST])
+            if len(problems) == SHOWN:
+                break
+        raise UserError("\n".join(problems.values())) from None
 
 
 def sections_in(annotation: Any) -> Iterator[type[BaseModel]]:
