@@ -1,5 +1,6 @@
 """`mistakes.py NAME`, under the launcher: two ranks make calls that no collective library could complete."""
 
+import os
 import sys
 import time
 
@@ -39,7 +40,8 @@ def groups_in_opposite_order(rank):
 
 def one_never_comes(rank):
     dist.all_reduce(paddle.ones([1]))
-    time.sleep(60 * rank)
+    os.environ["SIM_DEADLINE_SECONDS"] = "20"  # only now, so that starting may take any time
+    time.sleep(1000 * rank)
     dist.all_reduce(paddle.ones([3]))
 
 

@@ -4,6 +4,7 @@ import os
 import time
 from pathlib import Path
 
+from tests.accelerator import late_clock
 from tests.support.runs import varied_reward
 
 
@@ -14,10 +15,24 @@ def stalling(completion_ids, checkpoint, **_):
     return varied_reward(completion_ids)
 
 
-def slow(completion_ids, checkpoint, seconds, **_):
-    """Takes that long once, on rank 0, after `checkpoint` has been written."""
-    waited = Path(checkpoint).parents[2] / "waited"
-    if os.path.exists(checkpoint) and not waited.exists() and os.environ.get("PADDLE_TRAINER_ID", "0") == "0":
-        waited.touch()
-        time.sleep(seconds)
+def stalling_on_the_clock(completion_ids, checkpoint, **_):
+    """The same, from rank 0, which first starts the watchdog's clock."""
+    if os.path.exists(checkpoint) and "SIM_STALL_FILE" in os.environ and _leads():
+        late_clock.start()
+        Path(os.environ["SIM_STALL_FILE"]).touch()
     return varied_reward(completion_ids)
+
+
+def slow(completion_ids, checkpoint, seconds, **_):
+    """Takes that long once, with the watchdog's clock running, on rank 0, after `checkpoint` has been written."""
+    waited = Path(checkpoint).parents[2] / "waited"
+    if os.path.exists(checkpoint) and not waited.exists() and _leads():
+        waited.touch()
+        late_clock.start()
+        time.sleep(seconds)
+        late_clock.stop()
+    return varied_reward(completion_ids)
+
+
+def _leads():
+    return os.environ.get("PADDLE_TRAINER_ID", "0") == "0"

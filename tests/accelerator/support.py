@@ -11,7 +11,8 @@ HARNESS = ["env", f"PATH={Path(sys.executable).parent}:{os.environ['PATH']}", st
 
 
 def simulate(command, timeout=600, **environment):
-    """Returns (status, output)."""
+    """Returns (status, output). A rank may wait for a slow peer for as long as the command may run."""
+    environment.setdefault("SIM_DEADLINE_SECONDS", timeout)
     return run_command([*HARNESS, *map(str, command)], timeout, **environment)
 
 

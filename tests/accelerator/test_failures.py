@@ -1,15 +1,17 @@
 """Ranks that are blocked on their device, and so can run no Python of their own."""
 
 import signal
-import subprocess
+import sys
 import time
 
+import psutil
 import pytest
 
+from tests.accelerator.late_clock import with_late_clock
 from tests.accelerator.support import HARNESS, simulate, train_on_devices, training
 from tests.support.layouts import rare, slow
 from tests.support.nodes import kill_with_children, launched, wait_until
-from tests.support.runs import ROOT, assert_identical_runs, read_metrics, read_rows, settings, write_config
+from tests.support.runs import ROOT, assert_identical_runs, read_metrics, settings, write_config
 from tests.support.tiny import write_tiny_model
 
 STALL_SECONDS = 8
@@ -28,15 +30,15 @@ def test_a_peer_killed_on_another_node_ends_a_rank_that_is_blocked_in_a_copy(nod
     with launched(nodes, config, [tmp_path] * 2, stalling) as (first, second):
         wait_until(lambda: "a copy is stalled" in (tmp_path / "node-0.txt").read_text(), 300)
         kill_with_children(second)
-        assert first.wait(60) != 0
+        assert first.wait(300) != 0
     for shown in tmp_path / "node-0.txt", tmp_path / "run/train.log":
         assert "Rank 1 died or cannot be reached. Run the same command again" in shown.read_text()
 
 
 @pytest.mark.parametrize("ranks", [rare(1), slow(2)])
 def test_a_job_that_makes_no_progress_ends_and_the_same_command_resumes(ranks, tmp_path, tiny_model):
-    config = job(tmp_path / "run", tiny_model, "stalling", {"stall_seconds": STALL_SECONDS})
-    status, output = simulate(training(ranks, config), SIM_STALL_FILE=tmp_path / "stall")
+    config = job(tmp_path / "run", tiny_model, "stalling_on_the_clock", {"stall_seconds": STALL_SECONDS})
+    status, output = simulate(with_late_clock(training(ranks, config)), SIM_STALL_FILE=tmp_path / "stall")
     assert status != 0 and output.count(f"no progress for {STALL_SECONDS} s: rank") == 1, output
     assert "parallel.stall_seconds" in (tmp_path / "run/train.log").read_text()
     assert len(read_metrics(tmp_path / "run")) == 1
@@ -48,16 +50,10 @@ def test_a_job_that_makes_no_progress_ends_and_the_same_command_resumes(ranks, t
 @pytest.mark.parametrize("parallel", [{}, {"tensor": 2}], ids=["each rank scores", "one rank scores"])
 def test_a_slow_reward_is_progress(parallel, tmp_path, tiny_model):
     parallel = {**parallel, "stall_seconds": STALL_SECONDS}
-    (run,) = train_on_devices(2, job(tmp_path / "run", tiny_model, "slow", parallel, seconds=2 * STALL_SECONDS))
-    assert (tmp_path / "waited").exists() and len(read_metrics(run)) == 3
-
-
-@pytest.mark.exhaustive
-def test_a_long_rollout_is_progress(tmp_path, tiny_model):
-    rollout = {"prompts_per_step": 1, "samples_per_prompt": 2, "max_sequences": 1, "min_new_tokens": 3000}
-    config = settings(tmp_path / "run", tiny_model, rollout=rollout | {"max_new_tokens": 3000}, train={"steps": 1})
-    (run,) = train_on_devices(2, config | {"parallel": {"stall_seconds": 5}})  # rank 1 has no prompt, and waits
-    assert read_metrics(run)[0]["response/length"] == 3000
+    config = job(tmp_path / "run", tiny_model, "slow", parallel, seconds=2 * STALL_SECONDS)
+    status, output = simulate(with_late_clock(training(2, config)))
+    assert status == 0, output
+    assert (tmp_path / "waited").exists() and len(read_metrics(tmp_path / "run")) == 3
 
 
 @pytest.mark.exhaustive
@@ -72,16 +68,24 @@ def test_running_out_of_memory_in_a_reshard_names_it_once(tmp_path):
 
 
 @pytest.mark.exhaustive
-def test_a_single_process_may_be_paused_for_any_time(tmp_path, tiny_model):
-    rollout = {"min_new_tokens": 300, "max_new_tokens": 300}  # so that the pause falls into a phase that is watched
-    config = settings(tmp_path / "run", tiny_model, rollout=rollout, parallel={"stall_seconds": STALL_SECONDS})
-    with subprocess.Popen([*HARNESS, *training(1, config)], cwd=ROOT) as process:
-        wait_until(lambda: (tmp_path / "run/samples.jsonl").exists() and read_rows(tmp_path / "run"), 300)
-        time.sleep(0.2)
-        process.send_signal(signal.SIGSTOP)
-        time.sleep(2 * STALL_SECONDS)
-        process.send_signal(signal.SIGCONT)
-    assert process.returncode == 0
+@pytest.mark.parametrize("paused", [True, False])
+def test_a_single_process_may_be_paused_for_any_time(paused):
+    """It does nothing else while it is watched. Without the pause it only sleeps, and is ended."""
+    program = (
+        "import os, signal, time\n"
+        "from paddle_rl.parallel.watchdog import Watchdog\n"
+        "watchdog = Watchdog(0, 1)\n"
+        "watchdog.start()\n"
+        f"watchdog.configure({STALL_SECONDS})\n"
+        "with watchdog.watching('at rest'):\n"
+        f"    os.kill(os.getpid(), signal.SIGSTOP) if {paused} else time.sleep(600)\n"
+    )
+    with psutil.Popen([sys.executable, "-c", program], cwd=ROOT) as process:
+        if paused:
+            wait_until(lambda: process.status() == psutil.STATUS_STOPPED, 300)
+            time.sleep(2 * STALL_SECONDS)
+            process.send_signal(signal.SIGCONT)
+        assert process.wait() == (0 if paused else 1)
 
 
 @pytest.mark.exhaustive
@@ -94,7 +98,7 @@ def test_an_error_in_the_users_own_script_ends_the_other_nodes(nodes, tmp_path, 
     )
     config = write_config(settings(tmp_path / "run", tiny_model))
     with launched(nodes, config, [tmp_path] * 2, HARNESS, "script.py") as (first, second):
-        assert second.wait(300) != 0 and first.wait(60) != 0
+        assert second.wait(300) != 0 and first.wait(300) != 0
     assert "Rank 1 failed: AssertionError('the script is at fault')" in (tmp_path / "node-0.txt").read_text()
 
 

@@ -8,7 +8,7 @@ import pytest
 
 from tests.accelerator.support import launcher, simulate
 from tests.support.layouts import rare, slow
-from tests.support.runs import run_command
+from tests.support.runs import ROOT, run_command
 
 SECRET = "hf_made-up-secret"
 ON_EVERY_DEVICE = ["sampler against trainer, float32", "GRPO learns", "a stopped run resumes", "offload"]
@@ -96,9 +96,15 @@ def test_links_that_never_answer_fail_the_collectives_and_leave_a_report(tmp_pat
     (tmp_path / "impatient.py").write_text(
         "import os, sys, time\n"
         "import paddle.distributed, paddle_rl.selftest.runs, paddle_rl.cli.main\n"
+        f"sys.path.append({str(ROOT)!r})\n"
+        "from tests.accelerator import late_clock\n"
+        "late_clock.hold()\n"
         "paddle_rl.selftest.runs.STALL_SECONDS = 20\n"
-        "if os.environ['PADDLE_TRAINER_ID'] == '1':\n"
-        "    paddle.distributed.all_reduce = lambda *_, **__: time.sleep(1000)\n"
+        "all_reduce = paddle.distributed.all_reduce\n"
+        "def unanswered(*arguments, **options):\n"
+        "    time.sleep(1000) if os.environ['PADDLE_TRAINER_ID'] == '1' else late_clock.start()\n"
+        "    return all_reduce(*arguments, **options)\n"
+        "paddle.distributed.all_reduce = unanswered\n"
         "paddle_rl.cli.main.main(sys.argv[2:])\n"
     )
     lines, _ = selftest(tmp_path, launch=[*launcher(2, tmp_path), tmp_path / "impatient.py"])

@@ -23,7 +23,7 @@ SUM = "all_reduce (sum) of"
 )
 def test_a_deadlock_is_a_failure_that_says_what_each_rank_waited_for(mistake, first, second, tmp_path):
     command = [*launcher(2, tmp_path), Path(__file__).with_name("mistakes.py"), mistake]
-    status, output = simulate(command, SIM_DEADLINE_SECONDS=20)
+    status, output = simulate(command)
     output += "".join(log.read_text() for log in (tmp_path / "log").glob("workerlog.*"))
     assert status != 0 and "sim: deadlock" in output and "completed" not in output, output
     assert f"rank 0 waits for rank 1 in {first}" in output and f"rank 1 {second}" in output

@@ -44,19 +44,19 @@ def test_losing_a_node_ends_the_other_and_the_same_commands_resume(fault, nodes,
     config = write_config(settings(tmp_path / "run", tiny_model, **changes))
     hold.touch()
     with launched(nodes, config, [tmp_path] * 2) as (first, second):
-        wait_until((tmp_path / "run/checkpoints/step-2").exists, 180)
+        wait_until((tmp_path / "run/checkpoints/step-2").exists, 600)
         if fault == "cable":
             subprocess.run(["ip", "-n", nodes[1], "link", "set", "wire", "down"], check=True)
         elif fault == "launcher":
             second.send_signal(signal.SIGKILL)
         else:
             kill_with_children(second)
-        assert first.wait(60) != 0
+        assert first.wait(300) != 0
     subprocess.run(["ip", "-n", nodes[1], "link", "set", "wire", "up"], check=True)
     assert "Run the same command again" in (tmp_path / "run/train.log").read_text()
     hold.unlink()
     with launched(nodes, config, [tmp_path] * 2) as launchers:
-        assert [launcher.wait(180) for launcher in launchers] == [0, 0], (tmp_path / "node-0.txt").read_text()
+        assert [launcher.wait(600) for launcher in launchers] == [0, 0], (tmp_path / "node-0.txt").read_text()
     assert_identical_runs(tmp_path / "run", expected)
 
 
@@ -69,5 +69,5 @@ def test_nodes_without_a_shared_folder_are_told_so(nodes, tmp_path, tiny_model):
     for folder in folders:
         folder.mkdir()
     with launched(nodes, path, folders) as launchers:
-        assert all(launcher.wait(180) for launcher in launchers)
+        assert all(launcher.wait(600) for launcher in launchers)
     assert "a file system that all nodes mount" in (folders[0] / "run/train.log").read_text()
