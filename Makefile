@@ -5,7 +5,9 @@ PEER_VENV ?= .venv-peer
 PADDLENLP_VENV ?= .venv-paddlenlp
 BIN := $(VENV)/bin
 PYTEST := $(BIN)/python -m pytest -n 2 --dist worksteal
-PEERS := PADDLE_RL_PEER_PYTHON=$(abspath $(PEER_VENV))/bin/python
+# Put before the peers' packages on the path, so that it needs no second torch.
+TRANSFORMERS4 := $(PEER_VENV)/transformers4
+PEERS := PADDLE_RL_TRANSFORMERS4=$(abspath $(TRANSFORMERS4)) PADDLE_RL_PEER_PYTHON=$(abspath $(PEER_VENV))/bin/python
 
 .PHONY: quickstart test test-slow test-peers test-exhaustive test-wheel lint docs benchmark
 
@@ -18,7 +20,7 @@ test: $(VENV)/.installed-dev
 test-slow: $(VENV)/.installed-dev
 	$(PYTEST) -m slow $(ARGS)
 
-test-peers: $(VENV)/.installed-dev $(PEER_VENV)/.installed $(PADDLENLP_VENV)/.installed
+test-peers: $(VENV)/.installed-dev $(TRANSFORMERS4)/.installed $(PADDLENLP_VENV)/.installed
 	$(PEERS) PADDLE_RL_PADDLENLP_PYTHON=$(abspath $(PADDLENLP_VENV))/bin/python $(PYTEST) -m peer $(ARGS)
 
 test-exhaustive: $(VENV)/.installed-dev
@@ -54,6 +56,10 @@ $(VENV)/.installed-dev: $(VENV)/.installed
 
 $(PEER_VENV)/.installed: tests/peers/requirements.txt | $(PEER_VENV)/bin/python
 	$(PEER_VENV)/bin/python -m pip install -q -r $<
+	touch $@
+
+$(TRANSFORMERS4)/.installed: tests/peers/requirements-transformers4.txt $(PEER_VENV)/.installed
+	$(PEER_VENV)/bin/python -m pip install -q --upgrade --no-deps --target $(@D) -r $<
 	touch $@
 
 $(PADDLENLP_VENV)/.installed: pyproject.toml | $(PADDLENLP_VENV)/bin/python

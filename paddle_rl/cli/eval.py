@@ -26,6 +26,10 @@ def run(args: argparse.Namespace) -> int:
     given, origins, name = read_settings(args.config, args.overrides)
     own = _of_last_stage(given, origins, name) if "stages" in given else given
     settings = usable_by("eval", {key: value for key, value in own.items() if key not in _OF_TRAINING})
+    if own.get("method") != "eval" and isinstance(settings.get("rollout"), dict):
+        for key in "prompts_per_step", "samples_per_prompt":
+            if origins.get(f"rollout.{key}") != "The command line":  # which gets a notice
+                settings["rollout"].pop(key, None)
     if args.model:
         settings |= _model_settings(args.model)
     parent = str(given.get("output_dir", "."))
@@ -38,13 +42,14 @@ def run(args: argparse.Namespace) -> int:
 
 def _of_last_stage(given: dict[str, Any], origins: dict[str, str], name: str) -> dict[str, Any]:
     """The data and rewards with which a pipeline evaluates last, and the model that it starts from."""
+    from paddle_rl.config.files import settings_of
     from paddle_rl.config.pipeline import load_pipeline
 
     configs = [stage.config for stage in load_pipeline(given, origins, name).stages]
     evaluating = [config for config in configs if config.generates and config.data.evaluates]
     if not evaluating:
         raise UserError(f"{name}: no stage has both rewards and evaluation data. Set data.eval.")
-    return evaluating[-1].model_dump(mode="json") | {"actor": configs[0].actor.model_dump(mode="json")}
+    return settings_of(evaluating[-1]) | {"actor": configs[0].actor.model_dump(mode="json")}
 
 
 def _folder_name(model: str, output_dir: str) -> str:
@@ -58,7 +63,7 @@ def _folder_name(model: str, output_dir: str) -> str:
 def _model_settings(model: str) -> dict[str, Any]:
     from paddle_rl.data.hub import resolve_model
     from paddle_rl.models.adapters import SETTINGS_FILE
-    from paddle_rl.models.folder import read_json
+    from paddle_rl.models.settings_file import LoraSettings, read_settings
     from paddle_rl.training.checkpoint import STATE_FILE, Checkpoint
     from paddle_rl.training.run_folder import RunFolder
 
@@ -76,11 +81,12 @@ def _model_settings(model: str) -> dict[str, Any]:
             "resume_from": str(path),
         }
     if (path / SETTINGS_FILE).exists() and not (path / "config.json").exists():
-        base = read_json(path / SETTINGS_FILE).get("base_model_name_or_path")
-        if not base:
+        adapter = read_settings(path / SETTINGS_FILE, LoraSettings)
+        if not (base := adapter.get("base_model_name_or_path")):
             raise UserError(f"{path / SETTINGS_FILE} names no base model. Pass actor.path=BASE actor.lora.path={model}")
-        return {"actor": {"path": base, "lora": {"path": model}}}
-    settings = read_json(path / "config.json") if (path / "config.json").exists() else {}
+        revision = None if Path(base).expanduser().is_dir() else adapter.get("revision")
+        return {"actor": {"path": base, "revision": revision, "lora": {"path": model}}}
+    settings = read_settings(path / "config.json") if (path / "config.json").exists() else {}
     if any(kind.endswith("Classification") for kind in settings.get("architectures") or []):
         raise UserError(f"{model} is a reward model or a critic, which writes no text. Name a language model.")
     return {"actor": {"path": model}}

@@ -14,7 +14,7 @@ LinearName = Literal["q_proj", "k_proj", "v_proj", "o_proj", "gate_proj", "up_pr
 class LoraConfig(Section):
     """Train low-rank adapters on frozen weights. `lora: {}` takes the defaults."""
 
-    rank: int = Field(16, ge=1)
+    rank: int = Field(16, ge=1, le=2**16)
     """Rank of each adapter."""
     alpha: float = Field(32.0, gt=0)
     """An adapter's output is multiplied by alpha ÷ rank."""
@@ -93,6 +93,8 @@ class ReferenceConfig(Section):
 
     path: str | None = None
     """By default the actor's starting weights, without any adapter."""
+    adapter: bool = False
+    """Include the adapter in `actor.lora.path`, as it is at the start, so that KL begins at 0."""
     revision: str | None = None
     """Branch, tag or commit of a hub model."""
     quantization: Quantization | None = None
@@ -100,6 +102,8 @@ class ReferenceConfig(Section):
 
     @model_validator(mode="after")
     def _check(self) -> "ReferenceConfig":
+        if self.path is not None:
+            self.refuse_changed("adapter", because="beside 'path', which names the whole reference")
         if self.path is None:
             self.refuse_changed("revision", because="without 'path'")
         return self

@@ -148,6 +148,8 @@ class Config(Section):
             self.refuse_changed("critic", because=f"with {self.algorithm.name}, which has no critic")
         if not self.algorithm.needs_reference:
             self.refuse_changed("reference", because="while algorithm.kl_coef is 0")
+        if not (self.actor.lora and self.actor.lora.path):
+            self.reference.refuse_changed("adapter", because="on the reference without actor.lora.path")
         if (self.train.mini_batch_prompts or 0) > self.rollout.prompts_per_step:
             raise ValueError("train.mini_batch_prompts is above rollout.prompts_per_step. Lower it.")
         return self

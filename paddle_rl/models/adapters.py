@@ -1,8 +1,8 @@
 """LoRA adapters in PEFT's format."""
 
 import json
-import logging
 import re
+from collections.abc import Collection
 from pathlib import Path
 from typing import Any, get_args
 
@@ -11,13 +11,12 @@ from pydantic import ValidationError
 
 from paddle_rl.config.models import LinearName, LoraConfig
 from paddle_rl.errors import UserError
-from paddle_rl.models.folder import WeightFiles, file_shape, read_json
+from paddle_rl.models.folder import WeightFiles, file_shape
+from paddle_rl.models.settings_file import LoraSettings, read_settings
 from paddle_rl.models.spec import EMBEDDING, LM_HEAD, VALUE_BIAS, VALUE_WEIGHT, ModelSpec
 from paddle_rl.models.tensor_files import write_tensors
 from paddle_rl.models.writing import file_chunks
 from paddle_rl.parallel.pieces import WeightSource
-
-logger = logging.getLogger(__name__)
 
 SETTINGS_FILE, WEIGHTS_FILE = "adapter_config.json", "adapter_model.safetensors"
 _PREFIX = "base_model.model."
@@ -43,8 +42,9 @@ _PLAIN_INITIALISATIONS = (True, False, "gaussian", "eva", "orthogonal")
 class Adapter:
     """A folder written by PEFT or by `write_adapter`."""
 
-    def __init__(self, path: Path) -> None:
-        settings = read_json(path / SETTINGS_FILE)
+    def __init__(self, path: Path, without: Collection[str] = ()) -> None:
+        """`without` names stored weights to pass over."""
+        settings = read_settings(path / SETTINGS_FILE, LoraSettings)
         used = [key for key in _UNSUPPORTED if settings.get(key)]
         if settings.get("init_lora_weights", True) not in _PLAIN_INITIALISATIONS:
             used.append(f"init_lora_weights: {settings['init_lora_weights']}")
@@ -53,9 +53,16 @@ class Adapter:
             raise UserError(f"{path / SETTINGS_FILE}: '{named}' is not supported. Merge the adapter with PEFT first.")
         if not (path / WEIGHTS_FILE).exists():
             raise UserError(f"{path} has no {WEIGHTS_FILE}. Load the adapter with PEFT and call save_pretrained.")
-        found = WeightFiles.scan([path / WEIGHTS_FILE])
-        self.weights = WeightFiles({_our_name(key): stored for key, stored in found.items()}, path)
-        names = self.weights.tensors
+        found = {_our_name(key): stored for key, stored in WeightFiles.scan([path / WEIGHTS_FILE]).items()}
+        names = {name: stored for name, stored in found.items() if name not in without}
+        self.weights = WeightFiles(names, path)
+        if odd := [name for name in names if ".lora_" in name and name.count(".") < 2]:
+            raise UserError(f"{path}: {odd[0]} is not a weight of a LoRA adapter. Merge it with PEFT first.")
+        embeddings = [name for name in (EMBEDDING, LM_HEAD) if name in found and found[name].shape]
+        self.vocab_size = max((found[name].shape[0] for name in embeddings), default=0)
+        # PEFT also saves embeddings that did not train, when the vocabulary has grown.
+        trained = tuple(f"{module}.weight" for module in settings.get("modules_to_save") or [])
+        self.untrained_embeddings = [name for name in embeddings if not name.endswith(trained)]
         whole = {name.split(".")[-2] for name in names if name.endswith(".weight") and ".lora_" not in name}
         rank, alpha = settings.get("r", 8), settings.get("lora_alpha", 8)
         try:
@@ -76,9 +83,11 @@ class Adapter:
                 "Merge it with PEFT first."
             ) from None
 
-    def check(self, spec: ModelSpec) -> None:
-        """Refuse an adapter of which any part would be misread or lost."""
+    def check(self, spec: ModelSpec, vocab_size: int) -> None:
+        """Refuse an adapter of which any part would be misread or lost. Its embeddings need `vocab_size` rows."""
         weights, stored = spec.whole_weights(), self.weights.tensors
+        for name in {EMBEDDING, LM_HEAD} & weights.keys():
+            weights[name] = weights[name]._replace(whole=(vocab_size, weights[name].whole[1]), rows=range(vocab_size))
         adapted = {name.split(".lora_")[0] for name in stored if ".lora_" in name}
         self.weights.check(one for name, one in weights.items() if name in stored or _adapts(name, adapted))
         if spec.architecture.tied and spec.lm_head and {EMBEDDING, LM_HEAD} & self.weights.tensors.keys():
@@ -95,13 +104,9 @@ class Adapter:
                 f"{self.weights.where}: {min(unused)} is not among the weights that this model trains. Check the base "
                 "model, and that frozen_layers does not cover it."
             )
-        if new := [name for name in weights if ".lora_A" in name and name not in stored]:
-            logger.warning(
-                "%s leaves out %d projections of the kinds that it adapts. They get new adapters, which change "
-                "nothing until they are trained.",
-                self.weights.where,
-                len(new),
-            )
+
+    def missing_projections(self, spec: ModelSpec) -> int:
+        return sum(".lora_A" in name and name not in self.weights for name in spec.whole_weights())
 
 
 def _adapts(name: str, modules: set[str]) -> bool:
@@ -112,8 +117,13 @@ def _our_name(key: str) -> str:
     return re.sub(r"\.(base_layer|modules_to_save)\.", ".", key.removeprefix(_PREFIX))
 
 
-def write_adapter(folder: Path, spec: ModelSpec, source: WeightSource, base: str) -> None:
-    """Everything that `spec` trains, but for a value head that rides on a language model."""
+def write_adapter(
+    folder: Path, spec: ModelSpec, source: WeightSource, base: str, *, revision: str | None, has_grown: bool
+) -> None:
+    """Everything that `spec` trains, but for a value head that rides on a language model.
+
+    Where the vocabulary `has_grown` past the base's, the embeddings are written even if frozen, as PEFT does.
+    """
     assert spec.lora is not None
     folder.mkdir(parents=True, exist_ok=True)
     trained = spec.trained_weights()
@@ -122,6 +132,10 @@ def write_adapter(folder: Path, spec: ModelSpec, source: WeightSource, base: str
     if spec.architecture.tied and spec.lm_head and EMBEDDING in weights:
         weights[LM_HEAD] = weights[EMBEDDING]  # PEFT gives each of a tied pair its own copy
     whole = [name for name in weights if ".lora_" not in name and name.endswith(".weight")]
+    if has_grown:
+        weights |= {name: piece for name, piece in spec.whole_weights().items() if name in (EMBEDDING, LM_HEAD)}
+        if spec.lm_head:
+            weights.setdefault(LM_HEAD, weights[EMBEDDING])
 
     def peft_name(name: str) -> str:
         module, kind = name.rsplit(".", 1)
@@ -135,6 +149,7 @@ def write_adapter(folder: Path, spec: ModelSpec, source: WeightSource, base: str
         "peft_type": "LORA",
         "task_type": "CAUSAL_LM" if spec.lm_head else "SEQ_CLS" if spec.scores_sequences else "TOKEN_CLS",
         "base_model_name_or_path": base,
+        "revision": revision,
         "r": spec.lora.rank,
         "lora_alpha": spec.lora.alpha,
         "lora_dropout": spec.lora.dropout,

@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from paddle_rl.errors import UserError
+from paddle_rl.models.settings_file import NativeModel, Rope, check_values, refuse
 
 Settings = Mapping[str, Any]
 
@@ -51,6 +52,11 @@ class Family:
 
 
 _DEFAULTS = {"rms_norm_eps": 1e-6, "rope_theta": 10000.0, "tie_word_embeddings": False, "hidden_act": "silu"}
+_ROPE_KEYS = {
+    "default": ("rope_theta",),
+    "linear": ("rope_theta", "factor"),
+    "llama3": ("rope_theta", "factor", "low_freq_factor", "high_freq_factor", "original_max_position_embeddings"),
+}
 _MISTRAL = {"sliding_window": 4096, "num_key_value_heads": 8}
 _QWEN = {"sliding_window": 4096, "max_window_layers": 28, "num_key_value_heads": 32}
 _ERNIE = {"head_dim": 128, "num_key_value_heads": 2, "rms_norm_eps": 1e-5, "rope_theta": 5e5}
@@ -160,20 +166,21 @@ def _family(settings: Settings, where: str) -> Family:
 
 
 def _check_numbers(settings: Settings, where: str) -> None:
-    def refuse(problem: str) -> None:
-        raise UserError(f"{where}: {problem}. Restore the model's own file.")
-
-    required = ("vocab_size", "hidden_size", "intermediate_size", "num_hidden_layers", "num_attention_heads")
-    optional = ("num_key_value_heads", "head_dim", "max_position_embeddings")
-    for key in (*required, *(key for key in optional if settings.get(key) is not None)):
-        if not isinstance(settings.get(key), int) or settings[key] < 1:
-            refuse(f"'{key}' must be a positive whole number")
-    if not isinstance(settings["rms_norm_eps"], int | float):
-        refuse("'rms_norm_eps' must be a number")
-    if settings["num_attention_heads"] % (settings.get("num_key_value_heads") or 1):
-        refuse("'num_key_value_heads' must divide 'num_attention_heads'")
+    windows = FAMILIES[settings["model_type"]].windows
+    is_off = windows is _no_windows or (windows is _windows_in_upper_layers and not settings.get("use_sliding_window"))
+    check_values({**settings, "sliding_window": None} if is_off else settings, NativeModel, where)  # unused, so any
+    heads = settings["num_attention_heads"]
+    if heads % (settings.get("num_key_value_heads") or 1):
+        refuse(where, "'num_key_value_heads' must divide 'num_attention_heads'")
+    head_dim = settings.get("head_dim") or settings["hidden_size"] // heads
+    if head_dim % 2 or not head_dim:
+        refuse(where, f"'head_dim', by default 'hidden_size' ÷ 'num_attention_heads', must be even, not {head_dim}")
+    if settings.get("use_sliding_window") and settings.get("max_window_layers", 0) is None:
+        refuse(where, "'max_window_layers' must be a whole number")
     if settings.get("layer_types") and len(settings["layer_types"]) != settings["num_hidden_layers"]:
-        refuse("'layer_types' must have one entry for each of 'num_hidden_layers'")
+        refuse(where, "'layer_types' must have one entry for each of 'num_hidden_layers'")
+    if others := set(settings.get("layer_types") or ()) - {"full_attention", "sliding_attention", "attention"}:
+        raise UnsupportedModel(f"{where}: the layer type '{min(others)}' is not supported, only attention.")
 
 
 def rope_settings(settings: Settings) -> dict[str, Any]:
@@ -196,8 +203,9 @@ def rope_settings(settings: Settings) -> dict[str, Any]:
 def _inverse_frequencies(settings: Settings, head_dim: int, where: str) -> np.ndarray:
     rope = rope_settings(settings)
     kind = rope["rope_type"]
-    if not isinstance(rope["rope_theta"], int | float):
-        raise UserError(f"{where}: 'rope_theta' must be a number. Restore the model's own file.")
+    if not isinstance(kind, str) or kind not in _ROPE_KEYS:
+        raise UnsupportedModel(f"{where}: the RoPE type '{kind}' is not supported, only default, linear and llama3.")
+    check_values({key: rope[key] for key in _ROPE_KEYS[kind] if key in rope}, Rope, where)
     exponents = np.arange(0, head_dim, 2, dtype=np.float32) / np.float32(head_dim)
     frequencies = np.float32(1) / (float(rope["rope_theta"]) ** exponents.astype(np.float64)).astype(np.float32)
     try:
@@ -205,12 +213,10 @@ def _inverse_frequencies(settings: Settings, head_dim: int, where: str) -> np.nd
             return frequencies
         if kind == "linear":
             return frequencies / np.float32(rope["factor"])
-        if kind == "llama3":
-            # Slow rotations are stretched by `factor`, fast ones are kept, and those between are blended.
-            turns = rope["original_max_position_embeddings"] * frequencies.astype(np.float64) / (2 * math.pi)
-            low, high = rope["low_freq_factor"], rope["high_freq_factor"]
-            kept = np.clip((turns - low) / (high - low), 0, 1)
-            return (frequencies * (kept + (1 - kept) / rope["factor"])).astype(np.float32)
+        # Slow rotations are stretched by `factor`, fast ones are kept, and those between are blended.
+        turns = rope["original_max_position_embeddings"] * frequencies.astype(np.float64) / (2 * math.pi)
+        low, high = rope["low_freq_factor"], rope["high_freq_factor"]
+        kept = np.clip((turns - low) / (high - low), 0, 1) if high > low else turns > low
+        return (frequencies * (kept + (1 - kept) / rope["factor"])).astype(np.float32)
     except KeyError as error:
-        raise UserError(f"{where}: the RoPE type '{kind}' needs {error}. Restore the model's own file.") from None
-    raise UnsupportedModel(f"{where}: the RoPE type '{kind}' is not supported, only default, linear and llama3.")
+        refuse(where, f"the RoPE type '{kind}' needs {error}")

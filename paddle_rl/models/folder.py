@@ -1,7 +1,6 @@
 """A model folder, as transformers or PaddleNLP wrote it."""
 
 import hashlib
-import json
 from collections.abc import Iterable, Mapping
 from dataclasses import replace
 from functools import cached_property
@@ -14,19 +13,13 @@ from paddle_rl.errors import UserError
 from paddle_rl.models.architecture import Architecture
 from paddle_rl.models.paddlenlp.pdparams import scan_pdparams
 from paddle_rl.models.paddlenlp.reading import standard_settings, standard_weights
+from paddle_rl.models.reward_heads import HEAD_FILE, with_standard_head
+from paddle_rl.models.settings_file import read_json, read_settings
 from paddle_rl.models.spec import EMBEDDING, LM_HEAD, ModelSpec
 from paddle_rl.models.tensor_files import DTYPES, Stored, scan_safetensors
 from paddle_rl.parallel.pieces import READ_ELEMENTS, Piece
 
-
-def read_json(path: Path) -> dict[str, Any]:
-    try:
-        content = json.loads(path.read_bytes())
-    except (OSError, ValueError) as error:
-        raise UserError(f"{path} cannot be read ({error}). Check the path, or restore the file.") from None
-    if not isinstance(content, dict):
-        raise UserError(f"{path} must hold a JSON object. Restore the file.")
-    return content
+_MAX_INDEX_BYTES = 2**26
 
 
 def is_transposed(name: str) -> bool:
@@ -47,8 +40,10 @@ def file_shape(weight: Piece) -> tuple[int, ...]:
 class WeightFiles:
     """Whole weights in torch's orientation, read in ours."""
 
-    def __init__(self, tensors: Mapping[str, Stored], where: Path) -> None:
-        self.tensors, self.where = tensors, where
+    def __init__(
+        self, tensors: Mapping[str, Stored], where: Path, identified_by: Mapping[str, Stored] | None = None
+    ) -> None:
+        self.tensors, self.where, self._identified_by = tensors, where, identified_by or tensors
 
     @staticmethod
     def scan(files: Iterable[Path]) -> dict[str, Stored]:
@@ -87,7 +82,7 @@ class WeightFiles:
     def fingerprint(self) -> str:
         """Of names, shapes and a patch of each weight: it tells models apart wherever and however they are stored."""
         digest = hashlib.sha256()
-        for name, stored in sorted(self.tensors.items()):
+        for name, stored in sorted(self._identified_by.items()):
             if stored.kind in DTYPES and stored.shape and all(stored.shape):
                 patch = stored.read(*(slice(size // 2, min(size, size // 2 + 64)) for size in stored.shape))
                 digest.update(f"{name}{stored.shape}".encode() + patch.astype(np.float32).tobytes())
@@ -100,8 +95,15 @@ def weight_files(folder: Path) -> list[Path]:
         if (folder / name).exists():
             return [folder / name]
         if (index := folder / f"{name}.index.json").exists():
-            return [folder / Path(file).name for file in sorted(set(read_json(index).get("weight_map", {}).values()))]
+            return [folder / Path(file).name for file in sorted(set(_weight_map(index).values()))]
     return []
+
+
+def _weight_map(index: Path) -> dict[str, str]:
+    files = read_json(index, _MAX_INDEX_BYTES).get("weight_map", {})
+    if not isinstance(files, dict) or not all(isinstance(file, str) for file in files.values()):
+        raise UserError(f"{index}: 'weight_map' must name a file for each weight. Restore the model's own file.")
+    return files
 
 
 def scan_folder(folder: Path) -> dict[str, Stored]:
@@ -123,7 +125,7 @@ class ModelFolder:
 
     def __init__(self, path: Path) -> None:
         self.path, where = path, str(path / "config.json")
-        self.settings = standard_settings(read_json(path / "config.json"), where)
+        self.settings = standard_settings(read_settings(path / "config.json"), where)
         self.declared = Architecture.from_settings(self.settings, where)
 
     def spec(self, **options: Any) -> ModelSpec:
@@ -132,9 +134,19 @@ class ModelFolder:
     @cached_property
     def architecture(self) -> Architecture:
         """As declared, except that a head which differs from the embeddings is not tied to them."""
+        return replace(self.declared, tied=False) if self.has_weights and self._has_own_head() else self.declared
+
+    @property
+    def has_weights(self) -> bool:
         files = weight_files(self.path)
-        downloaded = files and all(file.exists() for file in files)  # an index arrives before the files that it lists
-        return replace(self.declared, tied=False) if downloaded and self._has_own_head() else self.declared
+        return bool(files) and all(file.exists() for file in files)  # an index arrives before the files that it lists
+
+    def weight_names(self) -> list[str] | None:
+        """None while neither the weights nor an index of them have been downloaded."""
+        if self.has_weights:
+            return list(self.weights.tensors)
+        index = self.path / "model.safetensors.index.json"
+        return list(_weight_map(index)) if index.exists() else None
 
     def _has_own_head(self) -> bool:
         if not self.declared.tied or LM_HEAD not in self.weights:
@@ -153,7 +165,10 @@ class ModelFolder:
         tensors = standard_weights(scan_folder(self.path), weight_files(self.path)[0], self.declared, self.settings)
         if self.declared.tied and LM_HEAD in tensors:
             tensors.setdefault(EMBEDDING, tensors[LM_HEAD])  # some writers keep the other name of a tied pair
-        return WeightFiles(tensors, self.path)
+        beside = scan_safetensors(self.path / HEAD_FILE) if (self.path / HEAD_FILE).exists() else {}
+        standard = with_standard_head(beside | tensors, self.settings, str(self.path / "config.json"))
+        # Checkpoints know their base by the names that its head was stored under.
+        return WeightFiles(standard, self.path, identified_by=tensors)
 
     def unused_weights(self) -> list[str]:
         """Weights in the files for which the config leaves no place, heads and cached frequencies aside."""

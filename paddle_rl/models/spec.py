@@ -94,12 +94,12 @@ class ModelSpec:
             name = f"{prefix}{module}.weight"
             yield name, _vector(name, width, place, partial, trained and self._fully_trained("norm"))
         for projection in _projections(model, place):
-            yield from self._projection(prefix, projection, place, trained)
+            yield from self._projection(prefix, projection, place, is_frozen=layer < self.frozen_layers)
 
     def _projection(
-        self, prefix: str, projection: "_Projection", place: Place, trained: bool
+        self, prefix: str, projection: "_Projection", place: Place, is_frozen: bool
     ) -> Iterator[tuple[str, ParameterLayout]]:
-        key, lora = prefix + projection.name, self.lora
+        key, lora, trained = prefix + projection.name, self.lora, self.trained and not is_frozen
         rows, width = projection.rows, sum(len(part.columns) for part in projection.parts)
         split_by_rows = len(rows) < projection.inputs
         adapted = [
@@ -130,9 +130,9 @@ class ModelSpec:
         if projection.bias:
             bias_trains = lora is None or lora.bias == "all" or (lora.bias == "lora_only" and bool(adapted))
             yield f"{key}.bias", ParameterLayout((width,), tuple(biases), trained and bias_trains)
-        if lora and adapted and trained:
-            yield f"{key}.lora_A", ParameterLayout((len(rows), lora.rank * len(adapted)), tuple(downs))
-            yield f"{key}.lora_B", ParameterLayout((lora.rank, width), tuple(ups))
+        if lora and adapted and not is_frozen:
+            yield f"{key}.lora_A", ParameterLayout((len(rows), lora.rank * len(adapted)), tuple(downs), trained)
+            yield f"{key}.lora_B", ParameterLayout((lora.rank, width), tuple(ups), trained)
 
     def frozen(self) -> "ModelSpec":
         """The starting weights alone."""

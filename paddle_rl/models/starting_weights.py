@@ -1,14 +1,16 @@
 """The weights that a role starts from: a model's files, an adapter over them, and whatever is new."""
 
 import zlib
+from dataclasses import replace
 from functools import cache
+from pathlib import Path
 
 import numpy as np
 
 from paddle_rl.config.models import LoraConfig
 from paddle_rl.errors import UserError
 from paddle_rl.models.adapters import Adapter
-from paddle_rl.models.folder import ModelFolder
+from paddle_rl.models.folder import ModelFolder, WeightFiles
 from paddle_rl.models.spec import EMBEDDING, LM_HEAD, VALUE_BIAS, VALUE_WEIGHT, ModelSpec
 from paddle_rl.parallel.pieces import READ_ELEMENTS
 
@@ -29,8 +31,10 @@ class StartingWeights:
                 files.check([weight._replace(whole=(stored_rows, weight.whole[1]))])
             elif name in files or not self._may_be_new(name):
                 files.check([weight])
+        if not self.spec.trained:  # an adapter is checked with the role that trains it
+            return
         if self.adapter:
-            self.adapter.check(self.spec)
+            self.adapter.check(self.spec, max(stored_rows, self.adapter.vocab_size))
         elif self.spec.lora:
             self._check_lora_options(self.spec.lora)
 
@@ -48,12 +52,11 @@ class StartingWeights:
         return ".lora_" in name or name == VALUE_BIAS or (name == VALUE_WEIGHT and self.spec.trained)
 
     def read(self, name: str, rows: range, columns: range) -> np.ndarray:
-        if self.adapter and name in self.adapter.weights:
-            return self.adapter.weights.read(name, rows, columns)
-        if name in (EMBEDDING, LM_HEAD) and rows.stop > self.folder.architecture.vocab_size:
-            return self._with_added_tokens(name, rows, columns)
-        if name in self.folder.weights:
-            return self.folder.weights.read(name, rows, columns)
+        files = self.adapter.weights if self.adapter and name in self.adapter.weights else self.folder.weights
+        if name in (EMBEDDING, LM_HEAD) and rows.stop > files.tensors[name].shape[0]:
+            return self._with_added_tokens(files, name, rows, columns)
+        if name in files:
+            return files.read(name, rows, columns)
         if ".lora_A." not in name:
             return np.zeros((len(rows), len(columns)), np.float32)
         inputs, rank = self._whole[name].whole
@@ -61,16 +64,48 @@ class StartingWeights:
         whole = random.uniform(-(inputs**-0.5), inputs**-0.5, (inputs, rank)).astype(np.float32)
         return whole[rows.start : rows.stop, columns.start : columns.stop]
 
-    def _with_added_tokens(self, name: str, rows: range, columns: range) -> np.ndarray:
+    def _with_added_tokens(self, files: WeightFiles, name: str, rows: range, columns: range) -> np.ndarray:
         """A token that the files lack starts as the mean of the others, which keeps its probability small."""
-        values = np.tile(self._mean_row(name)[columns.start : columns.stop], (len(rows), 1))
-        stored = range(rows.start, self.folder.architecture.vocab_size)
+        values = np.tile(self._mean_row(files, name)[columns.start : columns.stop], (len(rows), 1))
+        stored = range(rows.start, files.tensors[name].shape[0])
         if stored:
-            values[: len(stored)] = self.folder.weights.read(name, stored, columns)
+            values[: len(stored)] = files.read(name, stored, columns)
         return values
 
-    def _compute_mean_row(self, name: str) -> np.ndarray:
-        stored = self._whole[name]._replace(rows=range(self.folder.architecture.vocab_size))
-        parts = (self.folder.weights.read(name, part.rows, part.columns) for part in stored.split(READ_ELEMENTS))
+    def _compute_mean_row(self, files: WeightFiles, name: str) -> np.ndarray:
+        stored = self._whole[name]._replace(rows=range(files.tensors[name].shape[0]))
+        parts = (files.read(name, part.rows, part.columns) for part in stored.split(READ_ELEMENTS))
         total = np.sum([part.astype(np.float64).sum(axis=0) for part in parts], axis=0)
         return (total / len(stored.rows)).astype(np.float32)
+
+
+def open_adapter(path: Path, folder: ModelFolder) -> Adapter:
+    """Embeddings that an adapter holds only because its vocabulary grew stay frozen, if we would start from the same.
+
+    Any others train on, since a checkpoint holds only what trains.
+    """
+    adapter = Adapter(path)
+    if adapter.vocab_size <= folder.architecture.vocab_size:
+        return adapter
+    same = [name for name in adapter.untrained_embeddings if not folder.has_weights or _is_base(adapter, folder, name)]
+    return Adapter(path, without=same)
+
+
+def _is_base(adapter: Adapter, folder: ModelFolder, name: str) -> bool:
+    model, own = folder.architecture, EMBEDDING if folder.architecture.tied else name
+    shape = (adapter.vocab_size, model.hidden_size)
+    adapter.weights.check_shapes({name: shape})
+    if own not in folder.weights:  # a classifier has no language head
+        return False
+    folder.weights.check_shapes({own: (model.vocab_size, model.hidden_size)})
+    spec = ModelSpec(replace(model, vocab_size=adapter.vocab_size))
+    base = StartingWeights(folder, spec)
+    return all(
+        np.allclose(
+            adapter.weights.read(name, part.rows, part.columns).astype(np.float32),
+            base.read(own, part.rows, part.columns).astype(np.float32),
+            rtol=1e-6,
+            atol=1e-9,
+        )
+        for part in spec.whole_weights()[own].split(READ_ELEMENTS)
+    )

@@ -13,6 +13,8 @@ import numpy as np
 from paddle_rl.errors import UserError
 from paddle_rl.models.architecture import FAMILIES, Settings
 from paddle_rl.models.folder import ModelFolder, file_shape, is_transposed
+from paddle_rl.models.portability import portable_settings
+from paddle_rl.models.reward_heads import OPENRLHF_KEYS
 from paddle_rl.models.spec import ModelSpec
 from paddle_rl.models.tensor_files import write_tensors
 from paddle_rl.parallel.pieces import READ_ELEMENTS, Piece, WeightSource
@@ -32,8 +34,9 @@ def model_settings(original: Settings, spec: ModelSpec, dtype: str) -> dict[str,
     """The config.json of the trained model. A critic is a token classifier with one label."""
     architecture = spec.architecture
     task = "ForCausalLM" if spec.lm_head else f"For{'Sequence' if spec.scores_sequences else 'Token'}Classification"
+    kept = {key: value for key, value in original.items() if key not in (*_STALE_KEYS, *OPENRLHF_KEYS)}
     settings = {
-        **{key: value for key, value in original.items() if key not in _STALE_KEYS},
+        **portable_settings(kept, architecture),
         "architectures": [FAMILIES[architecture.model_type].class_prefix + task],
         "vocab_size": architecture.vocab_size,
         "tie_word_embeddings": architecture.tied,

@@ -24,6 +24,7 @@ from paddle_rl.models.paddlenlp.plain import (
     write_plain_model,
 )
 from paddle_rl.models.paddlenlp.writing import name_tokenizer_for_paddlenlp, write_paddlenlp_model
+from paddle_rl.models.portability import make_tokenizer_portable
 from paddle_rl.models.rounding import RoundedWeights
 from paddle_rl.models.spec import EMBEDDING, LM_HEAD, VALUE_BIAS, VALUE_WEIGHT, ModelSpec
 from paddle_rl.models.starting_weights import StartingWeights
@@ -112,13 +113,20 @@ class _RoleExport:
         else:
             (write_paddlenlp_model if for_paddlenlp else write_model)(folder, spec, self, settings)
         self._compare_with_base(folder)
-        for file in self.saved.path.iterdir():
-            if not file.name.startswith("rank-") and file.name != "config.json":
-                shutil.copyfile(file, folder / file.name)
+        self._copy_tokenizer(folder)
         if for_paddlenlp:
             name_tokenizer_for_paddlenlp(folder)
         elif spec.lora:
-            write_adapter(folder / "adapter", spec, self, self.saved.state["base"])
+            state, adapter = self.saved.state, folder / "adapter"
+            has_grown = spec.architecture.vocab_size > state["base_shapes"][EMBEDDING][0]
+            write_adapter(adapter, spec, self, state["base"], revision=state["revision"], has_grown=has_grown)
+            self._copy_tokenizer(adapter)
+
+    def _copy_tokenizer(self, folder: Path) -> None:
+        for file in self.saved.path.iterdir():
+            if not file.name.startswith("rank-") and file.name != "config.json":
+                shutil.copyfile(file, folder / file.name)
+        make_tokenizer_portable(folder)
 
     def read(self, name: str, rows: range, columns: range) -> np.ndarray:
         """What trained comes from the checkpoint, and the rest from the model that the run started from."""

@@ -1,10 +1,12 @@
 """The models that a config calls for and the layout they run in, settled before any weight is loaded."""
 
 import logging
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
+from pathlib import Path
 
 from paddle_rl.config.models import ActorConfig, CriticConfig
+from paddle_rl.config.notices import idle_options
 from paddle_rl.config.parallel import ParallelConfig
 from paddle_rl.config.rewards import ModelRewardConfig
 from paddle_rl.config.schema import Config
@@ -15,8 +17,9 @@ from paddle_rl.models.adapters import Adapter
 from paddle_rl.models.architecture import FAMILIES, Architecture
 from paddle_rl.models.folder import ModelFolder
 from paddle_rl.models.paddlenlp.plain import PlainFolder, PlainSpec, PlainWeights, open_model
-from paddle_rl.models.spec import ModelSpec
-from paddle_rl.models.starting_weights import StartingWeights
+from paddle_rl.models.reward_heads import declared_outputs, require_head, require_one_output
+from paddle_rl.models.spec import VALUE_WEIGHT, ModelSpec
+from paddle_rl.models.starting_weights import StartingWeights, open_adapter
 from paddle_rl.parallel.layout import Layout
 
 logger = logging.getLogger(__name__)
@@ -58,11 +61,25 @@ class ModelPlan:
 def load_tokenizer(config: Config) -> Tokenizer:
     folder = resolve_model(config.actor.path, key="actor.path", revision=config.actor.revision, weights=False)
     open_model(folder)  # an unsupported model is refused before its weights are downloaded
+    lora = config.actor.lora
+    if lora and lora.path and config.tokenizer.path is None:
+        adapter = resolve_model(lora.path, key="actor.lora.path", weights=False)
+        if _has_tokenizer(adapter):  # with the tokens, template and stop tokens that the adapter was trained with
+            has_stops = (adapter / "generation_config.json").exists()
+            own = config.tokenizer.model_copy(update={"path": str(adapter)})
+            return Tokenizer.load(adapter if has_stops else folder, own)
     return Tokenizer.load(folder, config.tokenizer)
 
 
+def _has_tokenizer(folder: Path) -> bool:
+    return (folder / "tokenizer.json").exists()
+
+
 def plan_models(config: Config, tokenizer: Tokenizer, *, weights: bool = True) -> ModelPlan:
-    """With `weights`, downloads them and checks every name and shape."""
+    """Checks the name and shape of every weight that is at hand. With `weights`, downloads them first.
+
+    A run and `check` both begin with one plan without `weights`, so that one gives the notices about the config.
+    """
     shared_critic = config.needs_critic and config.critic.shared
     actor = _plan_trained("actor", config.actor, config.actor.path, config.actor.revision, weights)
     spec = replace(actor.spec, value_head=shared_critic)
@@ -70,6 +87,7 @@ def plan_models(config: Config, tokenizer: Tokenizer, *, weights: bool = True) -
         if isinstance(spec, PlainSpec):
             raise UserError(f"actor.path: a reward model must be of a native family ({', '.join(FAMILIES)}).")
         spec = replace(spec, lm_head=False, value_head=True, scores_sequences=True)
+    _require_added_tokens(actor, tokenizer)
     actor = _with_vocabulary(replace(actor, spec=spec), tokenizer.vocab_size)
     reference = critic = None
     if config.needs_reference:
@@ -79,7 +97,11 @@ def plan_models(config: Config, tokenizer: Tokenizer, *, weights: bool = True) -
         quantization = wanted.quantization or actor.spec.quantization
         _refuse_options_if_plain("reference", folder, quantization=quantization)
         spec = folder.spec(trained=False, quantization=quantization)
-        reference = _reading_actors_tokens(RolePlan("reference", path, revision, folder, spec), actor, tokenizer)
+        reference = RolePlan("reference", path, revision, folder, spec)
+        if wanted.adapter:
+            spec = replace(spec, lora=actor.spec.lora, frozen_layers=actor.spec.frozen_layers)
+            reference = replace(reference, spec=spec, adapter=actor.adapter)
+        reference = _reading_actors_tokens(reference, actor, tokenizer)
     if config.needs_critic and not shared_critic:
         own = config.critic
         path, revision = (own.path, own.revision) if own.path else (actor.path, actor.revision)
@@ -89,11 +111,41 @@ def plan_models(config: Config, tokenizer: Tokenizer, *, weights: bool = True) -
     rewards = [*config.rewards, *(config.eval_rewards or [])]
     scorers = {scorer_key(one): one for one in rewards if isinstance(one, ModelRewardConfig)}
     plan = ModelPlan(actor, reference, critic, {key: plan_reward_model(one, weights) for key, one in scorers.items()})
-    for role in plan.roles if weights else ():
-        role.starting_weights(config.seed).check()
+    for role in plan.roles:
+        if weights or role.folder.has_weights:
+            role.starting_weights(config.seed).check()
+    for notice in () if weights else (*idle_options(config), *model_notices(config, plan)):
+        logger.warning("%s", notice)
     for folder in {role.folder.path: role.folder for role in plan.roles if weights}.values():
         _give_notice(folder)
     return plan
+
+
+def model_notices(config: Config, plan: ModelPlan) -> Iterator[str]:
+    if plan.reference and plan.actor.adapter and not plan.reference.adapter and not config.reference.path:
+        yield (
+            f"The reference is {plan.actor.path} without the starting adapter {plan.actor.adapter.weights.where}, so "
+            "KL starts above 0 and pulls the actor away from what the adapter has learnt. Set reference.adapter=true "
+            "to include it, or name a merged model in reference.path."
+        )
+    if (config.rollout.top_k or 0) >= plan.actor.spec.architecture.vocab_size:
+        yield f"rollout.top_k has no effect: the actor has only {plan.actor.spec.architecture.vocab_size} tokens."
+    for role in filter(None, (plan.actor, plan.critic)):
+        if role.adapter and (missing := role.adapter.missing_projections(role.spec)):
+            yield (
+                f"{role.adapter.weights.where} leaves out {missing} projections of the kinds that it adapts. They get "
+                "new adapters, which change nothing until they are trained."
+            )
+    for role in plan.reward_models.values():
+        settings = role.folder.settings
+        if "mean" in settings and not settings.get("normalize_reward"):
+            yield (
+                f"{role.path} gives raw scores. To apply its stored mean and deviation, as OpenRLHF's "
+                "--normalize_reward does, set 'normalize_reward' to true in its config.json."
+            )
+        is_language_model = any(name.endswith("ForCausalLM") for name in settings.get("architectures") or [])
+        if is_language_model and role.folder.weight_names() is None:
+            yield f"{role.path} is declared a language model. Only its weights will show whether it has a reward head."
 
 
 def _give_notice(folder: ModelFolder) -> None:
@@ -129,13 +181,10 @@ def scorer_key(reward: ModelRewardConfig) -> str:
 
 def plan_reward_model(reward: ModelRewardConfig, weights: bool = True) -> RolePlan:
     folder = ModelFolder(resolve_model(reward.path, key="rewards.N.path", revision=reward.revision, weights=weights))
-    classes = folder.settings.get("architectures") or []
-    labels = len(folder.settings.get("id2label") or range(folder.settings.get("num_labels", 1)))
-    if any(name.endswith("ForCausalLM") for name in classes) or labels != 1:
-        raise UserError(
-            f"The reward model {reward.path} is a {', '.join(classes) or 'model'} with {labels} labels. Name a "
-            "sequence classifier with one label, or serve this model and use a reward of type server."
-        )
+    if (names := folder.weight_names()) is not None:
+        require_head(reward.path, names, folder.settings)
+    head = folder.weights.tensors[VALUE_WEIGHT].shape if folder.has_weights else ()
+    require_one_output(reward.path, head[0] if len(head) == 2 else declared_outputs(folder.settings))
     spec = ModelSpec(folder.declared, lm_head=False, value_head=True, trained=False, quantization=reward.quantization)
     return RolePlan("reward model", reward.path, reward.revision, folder, spec, split=reward.split)
 
@@ -156,14 +205,23 @@ def _plan_trained(
         )
     adapter = None
     if model.lora and model.lora.path:
-        adapter = Adapter(resolve_model(model.lora.path, key=f"{name}.lora.path"))
+        adapter = open_adapter(resolve_model(model.lora.path, key=f"{name}.lora.path"), folder)
     lora = adapter.config if adapter else model.lora
     spec = folder.spec(lora=lora, quantization=model.quantization, frozen_layers=model.frozen_layers)
     return RolePlan(name, path, revision, folder, spec, adapter, model.recompute)
 
 
+def _require_added_tokens(actor: RolePlan, tokenizer: Tokenizer) -> None:
+    adapter, rows = actor.adapter, actor.folder.architecture.vocab_size
+    if adapter and adapter.vocab_size > rows >= tokenizer.vocab_size and not _has_tokenizer(adapter.weights.where):
+        raise UserError(
+            f"{adapter.weights.where} was trained with {adapter.vocab_size - rows} tokens that {actor.path} lacks, and "
+            "has no tokenizer that names them. Set tokenizer.path to the one that it was trained with."
+        )
+
+
 def _with_vocabulary(role: RolePlan, size: int) -> RolePlan:
-    architecture = role.spec.architecture
+    architecture, size = role.spec.architecture, max(size, role.adapter.vocab_size if role.adapter else 0)
     if isinstance(role.spec, PlainSpec) and size > architecture.vocab_size:
         raise UserError(
             f"The {role.name} has {architecture.vocab_size} tokens but needs {size}, and only native families can "

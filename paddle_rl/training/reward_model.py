@@ -11,6 +11,7 @@ from paddle_rl.config.rewards import ModelRewardConfig
 from paddle_rl.data.answers import scored_text
 from paddle_rl.data.tokenizer import Tokenizer
 from paddle_rl.device import select_device
+from paddle_rl.models.reward_heads import scored_token
 from paddle_rl.parallel.world import Mesh, World
 from paddle_rl.training.plan import plan_reward_model
 from paddle_rl.training.role import Placement, Role
@@ -21,6 +22,7 @@ Content = str | list[Message]
 class RewardModel:
     def __init__(self, role: Role) -> None:
         self.role, self.tokenizer = role, Tokenizer.load(role.plan.folder.path)
+        self._scored_token = scored_token(role.plan.folder.settings)
 
     def score(self, prompts: Sequence[Content], responses: Sequence[str]) -> list[float]:
         """Collective. NaN for a conversation that is empty or longer than the model was made for."""
@@ -30,7 +32,8 @@ class RewardModel:
             if 0 < len(ids := self._encode(prompt, response)) <= limit:
                 by_prompt.setdefault(repr((prompt, ids[0])), {})[place] = ids
         places: list[int] = []
-        continuations, pad = [], self.role.plan.folder.settings.get("pad_token_id")
+        skips_padding = self._scored_token == "last that is not padding"
+        continuations, pad = [], self.role.plan.folder.settings.get("pad_token_id") if skips_padding else None
         for group, conversations in enumerate(by_prompt.values()):
             continuations += scored_continuations(group, list(conversations.values()), pad)
             places += conversations
@@ -41,6 +44,9 @@ class RewardModel:
 
     def _encode(self, prompt: Content, response: str) -> Ints:
         text = scored_text(self.tokenizer, prompt, response)
+        if self._scored_token == "eos":  # as OpenRLHF ends the texts that it trains on
+            text, eos = text.rstrip("\n"), self.tokenizer.eos_token
+            text = text if text.endswith(eos) else f"{text} {eos}"
         return self.tokenizer.encode(text, add_special_tokens=not self.tokenizer.has_chat_template)
 
 

@@ -20,12 +20,19 @@ OURS = {
     "tied-modules": ("tied", {"lora": {"modules_to_save": ["embed_tokens", "norm"]}}),
     "untied-modules": ("untied", {"lora": {"modules_to_save": ["embed_tokens", "lm_head", "norm"]}}),
     "upper-layers": ("untied", {"lora": {"modules_to_save": ["norm"]}, "frozen_layers": 1}),
+    "added-tied": ("tied", {"lora": {}}),
+    "added-untied": ("untied", {"lora": {}}),
+    "added-trained": ("tied", {"lora": {"modules_to_save": ["embed_tokens"]}}),
+    "added-head-trained": ("untied", {"lora": {"modules_to_save": ["lm_head"]}}),
 }
+ADDED = {"special_tokens": ["<think>", "</think>"]}
 THEIRS = {
     "all-linear": ("tied", {"r": 4, "lora_alpha": 6, "target_modules": "all-linear"}),
     "rank-stabilised": ("tied", {"r": 4, "use_rslora": True, "target_modules": SOME, "bias": "all"}),
     "one-layer": ("tied", {"target_modules": SOME, "layers_to_transform": [1], "bias": "lora_only"}),
     "modules": ("untied", {"target_modules": SOME, "modules_to_save": ["embed_tokens", "lm_head", "norm"]}),
+    "added-by-peft": ("tied", {"target_modules": SOME}),
+    "added-by-peft-untied": ("untied", {"target_modules": SOME}),
 }
 
 
@@ -40,8 +47,9 @@ def exchange(tmp_path_factory, peer_python, tiny_model):
     ours, load = {}, {}
     for name, (model, actor) in OURS.items():
         critic = {"algorithm": {"name": "ppo"}, "critic": {"lora": {"rank": 2}}} if name == "plain" else {}
+        tokenizer = ADDED if name.startswith("added") else {}
         run, roles = train_and_keep(
-            settings(folder / name, models[model], actor=actor, optimizer={"lr": 0.01}, **critic)
+            settings(folder / name, models[model], actor=actor, tokenizer=tokenizer, optimizer={"lr": 0.01}, **critic)
         )
         ours[name], load[name] = outputs_of(roles.actor.decoder), str(run / "final" / "adapter")
         if critic:
@@ -54,8 +62,11 @@ def exchange(tmp_path_factory, peer_python, tiny_model):
 
 @pytest.mark.parametrize("name", [*OURS, "critic"])
 def test_peft_loads_our_adapter_and_gives_our_outputs(name, exchange):
-    _, _, ours, theirs = exchange
+    folder, _, ours, theirs = exchange
     assert_allclose(ours[name], theirs[name], atol=1e-4)
+    if name.startswith("added"):
+        assert theirs[name].shape[1] == 262
+        assert_allclose(logits_of_folder(folder / name / "final"), theirs[name], atol=1e-4)
 
 
 @pytest.mark.parametrize("name", THEIRS)
@@ -64,4 +75,4 @@ def test_we_load_peft_s_adapter_and_give_its_logits(name, exchange, tmp_path):
     model, actor = models[THEIRS[name][0]], {"lora": {"path": str(folder / name)}}
     run = train(settings(tmp_path / "run", model, actor=actor, optimizer={"lr": 0}, train={"steps": 1}))
     assert_allclose(logits_of_folder(run / "final"), theirs[name], atol=1e-4)
-    assert np.abs(logits_of_folder(model) - theirs[name]).max() > 0.1
+    assert np.abs(logits_of_folder(model) - theirs[name][:, :260]).max() > 0.1

@@ -1,6 +1,7 @@
 """Running a folder through the decoder, editing folders, and handing jobs to another environment."""
 
 import json
+import os
 import subprocess
 
 import numpy as np
@@ -67,10 +68,10 @@ def export(run, destination, *options):
     return destination
 
 
-def run_peer(python, script, scratch, jobs):
+def run_peer(python, script, scratch, jobs, **environment):
     """`jobs` maps a name to [function of the script, its keyword arguments]; the results come back by name."""
     (scratch / "jobs.json").write_text(json.dumps(jobs, default=str))
     command = [python, str(ROOT / "tests" / "peers" / script), str(scratch / "jobs.json"), str(scratch / "done.json")]
-    finished = subprocess.run(command, capture_output=True, text=True, timeout=900, check=False)
+    finished = subprocess.run(command, capture_output=True, text=True, timeout=1800, env=os.environ | environment)
     assert finished.returncode == 0, finished.stderr[-5000:]
     return json.loads((scratch / "done.json").read_text())

@@ -23,6 +23,11 @@ for name, path in job["load"].items():
         models[name] = peft.AutoPeftModelForCausalLM.from_pretrained(path)
 for name, wanted in job["make"].items():
     base = transformers.AutoModelForCausalLM.from_pretrained(wanted["base"])
+    if name.startswith("added"):
+        tokenizer = transformers.AutoTokenizer.from_pretrained(wanted["base"])
+        tokenizer.add_tokens(["<think>", "</think>"])
+        tokenizer.save_pretrained(folder / name)
+        base.resize_token_embeddings(len(tokenizer), mean_resizing=False)
     models[name] = peft.get_peft_model(base, peft.LoraConfig(task_type="CAUSAL_LM", **wanted["settings"]))
     for parameter in models[name].parameters():
         if parameter.requires_grad:

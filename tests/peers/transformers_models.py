@@ -45,6 +45,29 @@ def read(folder, ids, task="CausalLM", text=None):
     }
 
 
+def describe(folder, texts):
+    """What the small files say, and the dtype that the model loads in."""
+    tokenizer = AutoTokenizer.from_pretrained(folder)
+    model = AutoModelForCausalLM.from_pretrained(folder, dtype="auto")
+    chat = tokenizer.apply_chat_template([{"role": "user", "content": texts[0]}], tokenize=False)
+    return {
+        "ids": [tokenizer.encode(text) for text in texts],
+        "chat": chat,
+        "stops": np.ravel(model.generation_config.eos_token_id).tolist(),
+        "dtype": str(model.dtype),
+    }
+
+
+def save_tokenizer(folder, source, special_tokens):
+    tokenizer = AutoTokenizer.from_pretrained(source)
+    tokenizer.add_special_tokens({"additional_special_tokens": special_tokens})
+    tokenizer.save_pretrained(folder)
+
+
+def version():
+    return int(transformers.__version__.split(".")[0])
+
+
 def continue_greedily(folder, prompts, new_tokens, logits_file):
     model = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
     options = {"do_sample": False, "max_new_tokens": new_tokens}

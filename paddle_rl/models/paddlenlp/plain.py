@@ -11,8 +11,9 @@ import numpy as np
 
 from paddle_rl.errors import UserError
 from paddle_rl.models.architecture import FAMILIES, Architecture, Settings, UnsupportedModel
-from paddle_rl.models.folder import ModelFolder, WeightFiles, read_json, scan_folder, weight_files
+from paddle_rl.models.folder import ModelFolder, WeightFiles, scan_folder, weight_files
 from paddle_rl.models.paddlenlp.reading import refuse_quantized
+from paddle_rl.models.settings_file import read_settings
 from paddle_rl.models.spec import VALUE_BIAS, VALUE_WEIGHT, Layouts, ModelSpec
 from paddle_rl.models.tensor_files import writer_of
 from paddle_rl.models.writing import FileTensor, read_chunks, write_folder
@@ -87,7 +88,7 @@ class PlainSpec(ModelSpec):
 class PlainFolder(ModelFolder):
     def __init__(self, path: Path, outline: Outline) -> None:
         self.path, self.outline = path, outline
-        self.settings = read_json(path / "config.json")
+        self.settings = read_settings(path / "config.json")
         self.declared = self.architecture = Architecture(
             model_type=self.settings.get("model_type", outline.class_name),
             vocab_size=outline.vocab_size,
@@ -155,7 +156,7 @@ def open_model(path: Path) -> ModelFolder:
             ) from None
         from paddle_rl.models.paddlenlp.library import outline_of
 
-        settings = read_json(path / "config.json")
+        settings = read_settings(path / "config.json")
         refuse_quantized(settings, str(path / "config.json"))
         # PaddleNLP ignores what it does not know, such as a RoPE type, so a native family must be of its own saving.
         is_foreign = "transformers_version" in settings and "paddlenlp_version" not in settings

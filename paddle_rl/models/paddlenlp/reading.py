@@ -44,7 +44,7 @@ def standard_settings(given: Settings, where: str) -> dict[str, Any]:
             factor = given.get("rope_scaling_factor", 1.0)
             settings["rope_scaling"] = {"rope_type": given["rope_scaling_type"], "factor": factor}
     if any(name.endswith("ForScore") for name in given.get("architectures") or []):
-        settings.pop("pad_token_id", None)  # a score model is read at its last token, whichever that is
+        settings.pop("pad_token_id", None)  # so that a classifier exported from it is read at the last token too
     return settings
 
 
@@ -134,7 +134,7 @@ class _Columns:
 
 
 @dataclass(frozen=True, eq=False)
-class _Computed:
+class Computed:
     values: np.ndarray
     kind: str = "F32"
 
@@ -146,16 +146,16 @@ class _Computed:
         return self.values[slices]
 
 
+def read_whole(stored: Stored) -> np.ndarray:
+    return stored.read(*(slice(None) for _ in stored.shape)).astype(np.float32)
+
+
 def _fold_normalizer(tensors: dict[str, Stored], settings: Settings) -> None:
     """A score model may divide by a stored deviation, and subtract a mean first. The head can do both."""
-
-    def whole(stored: Stored) -> np.ndarray:
-        return stored.read(*(slice(None) for _ in stored.shape)).astype(np.float32)
-
     mean, variance, _ = (tensors.pop(f"normalizer.{name}", None) for name in ("mean", "var", "count"))
     kind = settings.get("score_type", "reward")
     if mean and variance and VALUE_WEIGHT in tensors and settings.get("do_normalize") and kind != "critic":
-        deviation = np.sqrt(whole(variance)) + np.float32(1e-8)
-        bias = whole(tensors[VALUE_BIAS]) if VALUE_BIAS in tensors else np.zeros_like(deviation)
-        tensors[VALUE_WEIGHT] = _Computed(whole(tensors[VALUE_WEIGHT]) / deviation[:, None])
-        tensors[VALUE_BIAS] = _Computed((bias - whole(mean) * (kind == "reward")) / deviation)
+        deviation = np.sqrt(read_whole(variance)) + np.float32(1e-8)
+        bias = read_whole(tensors[VALUE_BIAS]) if VALUE_BIAS in tensors else np.zeros_like(deviation)
+        tensors[VALUE_WEIGHT] = Computed(read_whole(tensors[VALUE_WEIGHT]) / deviation[:, None])
+        tensors[VALUE_BIAS] = Computed((bias - read_whole(mean) * (kind == "reward")) / deviation)
