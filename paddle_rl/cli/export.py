@@ -9,7 +9,7 @@ from paddle_rl.errors import RunStopped, UserError
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("checkpoint", type=Path, help="a checkpoints/step-N folder, or a run for its newest one")
+    parser.add_argument("checkpoint", type=Path, help="a checkpoints/step-N folder, or a run for its newest whole one")
     parser.add_argument("destination", type=Path, help="the folder to create")
     parser.add_argument(
         "--format",
@@ -21,15 +21,21 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
+    from paddle_rl.monitoring import log_to
     from paddle_rl.training.checkpoint import Checkpoint
+    from paddle_rl.training.checksums import Alone
     from paddle_rl.training.export import export_checkpoint
+    from paddle_rl.training.history import History
     from paddle_rl.training.run_folder import RunFolder
 
     folder, destination = RunFolder(args.checkpoint), args.destination.expanduser().resolve()
-    steps = folder.saved_steps()
-    checkpoint = Checkpoint(folder.checkpoint(steps[-1]) if steps else folder.path)
     if destination.exists() and (not destination.is_dir() or any(destination.iterdir())):
         raise UserError(f"{args.destination} is not empty. Name a new folder.")
+    with log_to(None):
+        checkpoint = History(folder, Alone()).newest("Restore the file.")
+    if checkpoint is None:
+        checkpoint = Checkpoint(folder.path)
+        checkpoint.verify(Alone())
     try:
         destination.parent.mkdir(parents=True, exist_ok=True)
         scratch = Path(tempfile.mkdtemp(prefix=".draft-", dir=destination.parent))

@@ -1,6 +1,7 @@
 """Train a model, or continue a run from its newest checkpoint."""
 
 import argparse
+from pathlib import Path
 
 import paddle_rl
 
@@ -18,8 +19,16 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
+    from paddle_rl.config.files import read_settings
+    from paddle_rl.config.pipeline import load_pipeline
+    from paddle_rl.config.validation import validate
     from paddle_rl.monitoring import log_to
+    from paddle_rl.training.input_files import protect_config_files
 
     with log_to(None):
-        paddle_rl.Trainer(paddle_rl.load_config(args.config or {}, args.options)).train()
+        settings, origins, name = read_settings(args.config or {}, args.options)
+        files = {Path(origin.rpartition(", line ")[0]) for origin in origins.values() if ", line " in origin}
+        config = (load_pipeline if "stages" in settings else validate)(settings, origins, name)
+        protect_config_files(config, files)
+        paddle_rl.Trainer(config).train()
     return 0

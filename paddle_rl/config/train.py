@@ -45,12 +45,14 @@ class TrainConfig(Section):
     """Tokens in one forward pass on one replica. It changes memory and speed, not the update."""
     max_logprob_gap: float | None = Field(None, gt=0)
     """Stop when sampler and trainer differ by more on any token. By default a bound that suits the dtype."""
+    max_mean_logprob_gap: float | None = Field(None, gt=0)
+    """Stop when they differ by more on average. Either key replaces the default, which in 16 bits bounds the mean."""
     eval_every: int | None = Field(None, ge=1)
     """Steps between evaluations, besides those before and after training."""
     save_every: int = Field(50, ge=1)
     """Steps between checkpoints, besides those at the end and at a stop."""
     keep_checkpoints: int = Field(2, ge=1)
-    """How many of the newest checkpoints are kept, besides the best."""
+    """How many of the newest whole checkpoints are kept, besides the best."""
     save_optimizer: bool = True
     """False saves weights only: a third of the size, but a resume then restarts the optimiser's moments."""
     best: BestConfig | None = None

@@ -73,6 +73,11 @@ def open_tensors(path: Path) -> Iterator[Any]:
 
 def write_tensors(path: Path, header: Header, chunks: Iterable[np.ndarray], writer: str = "pt") -> None:
     """`chunks` are the tensors' elements in the header's order. The library's writer needs them all at once."""
+    write_blocks(path, tensor_blocks(header, chunks, writer))
+
+
+def tensor_blocks(header: Header, chunks: Iterable[np.ndarray], writer: str = "pt") -> Iterator[memoryview]:
+    """The bytes of a safetensors file."""
     codes = {np.dtype(dtype): code for code, dtype in DTYPES.items()}
     if writer == "np":
         codes[np.dtype(ml_dtypes.bfloat16)] = "U16"
@@ -83,10 +88,17 @@ def write_tensors(path: Path, header: Header, chunks: Iterable[np.ndarray], writ
         entries[name] = {"dtype": codes[np.dtype(dtype)], "shape": list(shape), "data_offsets": [start, size]}
     text = json.dumps(entries, separators=(",", ":")).encode()
     text += b" " * (-len(text) % 8)
+    yield memoryview(struct.pack("<Q", len(text)) + text)
+    given = 0
+    for chunk in chunks:
+        given += chunk.nbytes
+        yield np.ascontiguousarray(chunk).reshape(-1).view(np.uint8).data
+    if given != size:
+        raise RuntimeError(f"{given} bytes of tensors where the header promises {size}")
+
+
+def write_blocks(path: Path, blocks: Iterable[memoryview]) -> None:
     with path.open("wb") as file:
-        file.write(struct.pack("<Q", len(text)) + text)
-        written = sum(file.write(np.ascontiguousarray(chunk).reshape(-1).view(np.uint8).data) for chunk in chunks)
+        file.writelines(blocks)
         file.flush()
         os.fsync(file.fileno())
-    if written != size:
-        raise RuntimeError(f"{path}: wrote {written} bytes of tensors where the header promises {size}")

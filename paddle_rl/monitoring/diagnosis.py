@@ -7,6 +7,7 @@ from statistics import fmean, pstdev
 
 Metrics = Mapping[str, float | None]
 
+CODE_CHANGED = "code/changed"  # in the row of the first step after a resume with other code
 _WINDOW = 5  # steps, so that one odd batch raises no alarm
 _EVALUATED = re.compile(r"eval/([^/]+/)?accuracy")
 

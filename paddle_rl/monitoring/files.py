@@ -1,17 +1,20 @@
 """The JSON Lines files of a run."""
 
+import codecs
 import json
+import logging
 import math
 import os
 import re
 from collections.abc import Iterable, Iterator, Mapping
-from itertools import takewhile
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from paddle_rl.batch.records import Episode
+
+logger = logging.getLogger(__name__)
 
 Row = dict[str, Any]
 _EVALUATION_NAME = re.compile(r"step-(?P<step>\d+)(?:-(?P<name>.+))?\.jsonl")
@@ -55,36 +58,74 @@ def episode_row(step: int, episode: Episode) -> Row:
     return row | ({"error": score.error} if score.error else {})
 
 
-def _whole_rows(file: Path) -> Iterator[tuple[Row, int]]:
-    """Each row and its size in bytes, up to the first line that a crash has torn."""
+def _lines(file: Path) -> Iterator[tuple[Row | None, bytes]]:
+    """Each line, with its row if it holds one."""
     if not file.is_file():
         return
     with file.open("rb") as lines:
         for line in lines:
             try:
-                row = json.loads(line)
+                row = json.loads(line.decode("utf-8-sig"))
             except ValueError:
-                return
-            if not line.endswith(b"\n") or not isinstance(row, dict) or not isinstance(row.get("step"), int):
-                return
-            yield row, len(line)
+                row = None
+            yield row if isinstance(row, dict) and isinstance(row.get("step"), int) else None, line
 
 
 def read_rows(file: Path) -> Iterator[Row]:
-    return (row for row, _ in _whole_rows(file))
+    """Passes over blank lines, and those that are torn or damaged."""
+    return (row for row, _ in _lines(file) if row)
+
+
+def _as_written(line: bytes) -> bytes:
+    return line.removeprefix(codecs.BOM_UTF8).strip() + b"\n"
 
 
 class StepFile:
     """A file of rows in the order of their steps. Opening it drops those after `last_step`, which will be redone."""
 
-    def __init__(self, path: Path, last_step: int | None) -> None:
-        self._path = path
+    def __init__(self, path: Path, last_step: int | None, *, one_row_a_step: bool = False) -> None:
+        self._path, self._one_row_a_step = path, one_row_a_step
         self._file = path.open("ab", buffering=0)
-        self.keep_until(-1 if last_step is None else last_step)
+        if last_step is None:
+            self._file.truncate(0)
+        else:
+            self.keep_until(last_step)
 
     def keep_until(self, last_step: int) -> None:
-        kept = takewhile(lambda found: found[0]["step"] <= last_step, _whole_rows(self._path))
-        self._file.truncate(sum(size for _, size in kept))
+        size, dropped, regular, damaged = 0, False, True, []
+        for keep, line in self._judged(last_step):
+            if keep:
+                size, regular = size + len(line), regular and not dropped and line == _as_written(line)
+            else:
+                dropped = True
+                damaged += [line] * (keep is None)
+        if damaged:
+            aside = self._path.with_name(f"{self._path.name}.damaged")
+            with aside.open("ab") as file:
+                file.writelines(damaged)
+            logger.warning("%s has damaged lines (%d), which were moved to %s.", self._path, len(damaged), aside)
+        if regular:
+            self._file.truncate(size)
+            return
+        partial = self._path.with_name(f".{self._path.name}.partial")
+        with partial.open("wb") as file:
+            file.writelines(_as_written(line) for keep, line in self._judged(last_step) if keep)
+            file.flush()
+            os.fsync(file.fileno())
+        self._file.close()
+        self._file = partial.replace(self._path).open("ab", buffering=0)
+
+    def _judged(self, last_step: int) -> Iterator[tuple[bool | None, bytes]]:
+        """Each line, and whether it stays. None is for damage, but not for the torn end that a kill leaves."""
+        previous = -1
+        for row, line in _lines(self._path):
+            ended = line.endswith(b"\n")
+            if row is None:
+                yield None if ended and _as_written(line).strip() else False, line
+            else:
+                repeats = self._one_row_a_step and row["step"] <= previous
+                yield row["step"] <= last_step and (ended or not repeats), line
+                previous = row["step"]
 
     def append(self, rows: Iterable[Mapping[str, Any]]) -> None:
         rest = memoryview(b"".join(map(to_line, rows)))

@@ -25,7 +25,8 @@ _SAMPLES_FOR_LOGGERS = 4
 class Monitor:
     """A context manager. Entering it drops what was recorded after `resumed_step`, or everything if that is None.
 
-    `leaked` counts the prompts of each evaluation set that are also trained on, for the report.
+    `leaked` counts the prompts of each evaluation set that are also trained on, for the report. Without
+    `describes_run`, the report keeps the name, length and counts that it had.
     """
 
     def __init__(
@@ -36,12 +37,13 @@ class Monitor:
         total_steps: int,
         resumed_step: int | None,
         leaked: Mapping[str, int] | None = None,
+        describes_run: bool = True,
     ) -> None:
         check_loggers(config)
         self._output_dir, self._config = output_dir, config
         self._total_steps, self._resumed_step = total_steps, resumed_step
         self._name = config.name or output_dir.resolve().name
-        self._leaked = dict(leaked or {})
+        self._leaked, self._describes_run = dict(leaked or {}), describes_run
         self._display = Display(total_steps, resumed_step or 0, config.progress_bar)
         self._doctor = Doctor()
         self._warned_at: dict[str, int] = {}
@@ -50,13 +52,15 @@ class Monitor:
     def __enter__(self) -> "Monitor":
         with ExitStack() as resources, self._writing():
             run = {"name": self._name, "total_steps": self._total_steps, "leaked": self._leaked}
-            files.write_whole(self._output_dir / "run.json", files.to_line(run))
-            self._metrics = StepFile(self._output_dir / "metrics.jsonl", self._resumed_step)
+            if self._describes_run:
+                files.write_whole(self._output_dir / "run.json", files.to_line(run))
+            self._metrics = StepFile(self._output_dir / "metrics.jsonl", self._resumed_step, one_row_a_step=True)
             resources.callback(self._metrics.close)
             self._samples = StepFile(self._output_dir / "samples.jsonl", self._resumed_step)
             resources.callback(self._samples.close)
             self._drop_stale_files()
             history = list(files.read_rows(self._output_dir / "metrics.jsonl"))
+            self._recorded_steps = {row["step"] for row in history}
             for row in history:
                 self._doctor.examine(row)
             self._loggers = open_loggers(
@@ -75,6 +79,14 @@ class Monitor:
 
     def __exit__(self, *exception: object) -> None:
         self._resources.close()
+
+    def warn_of_missing_steps(self, last_step: int, *, branched: bool) -> None:
+        """A run that branched off has no rows before its first."""
+        first = min(self._recorded_steps, default=last_step + 1 if branched else 1)
+        if missing := [step for step in range(max(first, 1), last_step + 1) if step not in self._recorded_steps]:
+            steps = f"step {missing[0]}" if len(missing) == 1 else f"{len(missing)} steps from step {missing[0]} on"
+            file = self._output_dir / "metrics.jsonl"
+            logger.warning("%s has lost the figures of %s. Training does not depend on them.", file, steps)
 
     def phase(self, name: str) -> None:
         self._display.phase(name)

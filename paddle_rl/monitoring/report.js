@@ -82,6 +82,7 @@ function chart(title, keys, { format = number, label = (key) => key } = {}) {
     ticks(0, lastStep, 1)
       .filter((step) => step <= lastStep)
       .map((step) => svg("text", { x: x(step), y: 146, "text-anchor": "middle" }, number(step))),
+    runs.flatMap((run) => run.codeChanges).map((step) => svg("line", { class: "mark", x1: x(step), x2: x(step), y1: top, y2: bottom })),
     lines.map((line) => stroke(line, line.points.map(([step, value]) => [x(step), y(value)]))),
     cursor,
   );

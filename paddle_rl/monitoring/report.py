@@ -12,7 +12,7 @@ from typing import Any
 import yaml
 
 from paddle_rl.errors import UserError
-from paddle_rl.monitoring.diagnosis import diagnose, diagnose_leak
+from paddle_rl.monitoring.diagnosis import CODE_CHANGED, Diagnosis, diagnose, diagnose_leak
 from paddle_rl.monitoring.files import Row, evaluation_files, read_rows, write_whole
 
 # These keep the page small enough to send, however long the run.
@@ -20,6 +20,11 @@ _POINTS = 1000
 _SAMPLE_CHARACTERS = 4_000_000
 _EVALUATION_PROMPTS = 50
 _TEXT_CHARACTERS = 20_000
+_NEW_CODE = Diagnosis(
+    "code",
+    "The run went on with changed code of your own.",
+    "Figures before and after the dashed line may not be comparable. train.log names what changed.",
+)
 
 
 def write_report(runs: Sequence[Path], file: Path) -> None:
@@ -85,16 +90,19 @@ def _run_data(folder: Path) -> dict[str, Any]:
     findings = [("Data", diagnose_leak(name, count)) for name, count in about.get("leaked", {}).items()]
     for first, last, diagnosis in diagnose(rows):
         findings.append((f"Step {first}" if first == last else f"Steps {first}–{last}", diagnosis))
+    code_changes = [row["step"] for row in rows if row.get(CODE_CHANGED)]
+    findings += [(f"Step {step}", _NEW_CODE) for step in code_changes]
     series: dict[str, list[tuple[float, float]]] = {}
     for row in rows:
         for key, value in row.items():
-            if key != "step" and isinstance(value, int | float):
+            if key not in ("step", CODE_CHANGED) and isinstance(value, int | float):
                 series.setdefault(key, []).append((row["step"], value))
     return {
         "name": about.get("name", folder.resolve().name),
         "folder": str(folder),
         "steps": rows[-1]["step"] if rows else 0,
         "totalSteps": about.get("total_steps"),
+        "codeChanges": code_changes,
         "series": {key: _thinned(points) for key, points in series.items()},
         "ends": {key: _ends([value for _, value in series[key]]) for key in series.keys() & {"reward/mean", "loss"}},
         "totals": {
@@ -144,7 +152,7 @@ def _evaluation_groups(files: dict[int, Path]) -> list[Row]:
     groups: dict[str, list[Row]] = {}
     for step in sorted({min(files), max(files)}):
         for row in read_rows(files[step]):
-            groups.setdefault(row["prompt"], []).append(row)
+            groups.setdefault(row.get("prompt", ""), []).append(row)
     stride = max(1, len(groups) // _EVALUATION_PROMPTS)
     return [_group(rows) for rows in list(groups.values())[::stride][:_EVALUATION_PROMPTS]]
 

@@ -10,6 +10,7 @@ from paddle_rl.training.stopping import AgreedStop
 
 # In 16 bits, rounding alone can move an unlikely token by whole units, so the bound is on the mean.
 BOUNDS = {"float32": ("largest", 0.01), "float16": ("mean", 0.05), "bfloat16": ("mean", 0.15)}
+_KEYS = {"largest": "max_logprob_gap", "mean": "max_mean_logprob_gap"}
 
 
 def check_agreement(episodes: Sequence[Episode], config: Config, dtype: str) -> float:
@@ -23,16 +24,19 @@ def check_agreement(episodes: Sequence[Episode], config: Config, dtype: str) -> 
     )
     if not gaps.size:
         return 0.0
-    statistic, bound = BOUNDS[dtype]
-    bound /= min(1.0, config.rollout.temperature)  # a low temperature magnifies the logits' rounding
-    if config.train.max_logprob_gap is not None:
-        statistic, bound = "largest", config.train.max_logprob_gap
-    gap = float(gaps.max() if statistic == "largest" else gaps.mean())
-    if not gap <= bound:
-        raise AgreedStop(
-            f"Sampler and trainer disagree: the {statistic} gap between their log-probabilities is {gap:.3g}, above "
-            f"the bound of {bound:.3g} for {dtype}. The samples do not come from the policy that would be trained, so "
-            "no update was made. Stale weights, a faulty kernel or failing hardware can cause this: try again with "
-            "PADDLE_RL_KERNELS=portable or dtype=float32. If it is only rounding, raise train.max_logprob_gap."
-        )
+    given = {statistic: getattr(config.train, key) for statistic, key in _KEYS.items()}
+    bounds = {statistic: bound for statistic, bound in given.items() if bound is not None}
+    if not bounds:
+        statistic, bound = BOUNDS[dtype]
+        bounds[statistic] = bound / min(1.0, config.rollout.temperature)  # a low one magnifies the logits' rounding
+    for statistic, bound in bounds.items():
+        gap = float(gaps.max() if statistic == "largest" else gaps.mean())
+        if not gap <= bound:
+            raise AgreedStop(
+                f"Sampler and trainer disagree: the {statistic} gap between their log-probabilities is {gap:.3g}, "
+                f"above the bound of {bound:.3g} for {dtype}. The samples do not come from the policy that would be "
+                "trained, so no update was made. Stale weights, a faulty kernel or failing hardware can cause this: "
+                "try again with PADDLE_RL_KERNELS=portable or dtype=float32. If it is only rounding, raise "
+                f"train.{_KEYS[statistic]} above {gap:.3g}."
+            )
     return float(gaps.max())

@@ -37,6 +37,7 @@ class Learner:
         self.loss_scale: float = (state.get("loss_scale") or FIRST_LOSS_SCALE) if self._scales_loss else 1.0
         self._clean_updates: int = state.get("clean_updates", 0)
         self.failures_in_a_row = 0
+        self.changes = 0  # updates begun, by which the loop knows whether the weights are still a whole step's
         self.optimizers = {}
         for name, config in settings.items():
             keys = role.shards.trainable
@@ -57,6 +58,7 @@ class Learner:
         scale = shards.gradient_scale / self.loss_scale
         norms = {name: self.optimizers[name].gradient_norm() * scale for name in learning_rates}
         finite = all(map(math.isfinite, norms.values()))
+        self.changes += 1
         for name, norm in norms.items() if finite else ():
             limit = self.optimizers[name].config.max_grad_norm
             clipping = limit / norm if limit is not None and norm > limit else 1.0

@@ -1,14 +1,19 @@
 """The loop of every method: step, evaluate, record, save, stop."""
 
+import logging
 import time
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import closing
+from dataclasses import replace
 
+from paddle_rl.monitoring.diagnosis import CODE_CHANGED
 from paddle_rl.training.inputs import Inputs
 from paddle_rl.training.methods import METHODS, Context
 from paddle_rl.training.progress import Progress
 from paddle_rl.training.saving import Saver
-from paddle_rl.training.stopping import AgreedStop, Interrupted
+from paddle_rl.training.stopping import AgreedStop, Interrupted, agreeing
+
+logger = logging.getLogger(__name__)
 
 Callback = Callable[[int, Mapping[str, float]], bool | None]
 NON_FINITE_LIMIT = 5
@@ -18,14 +23,24 @@ class Loop:
     """Every rank runs it in step. Only rank 0 has a monitor and callbacks."""
 
     def __init__(
-        self, context: Context, progress: Progress, callbacks: Sequence[Callback], saver: Saver, *, in_pipeline: bool
+        self,
+        context: Context,
+        progress: Progress,
+        callbacks: Sequence[Callback],
+        saver: Saver,
+        *,
+        code: dict[str, str],
+        in_pipeline: bool,
     ) -> None:
+        """`code` has the digests of the user's code in this process."""
         self.inputs, self.config, self.roles = context.inputs, context.inputs.config, context.roles
         self.phases, self.monitor, self.signals = context.phases, context.monitor, context.signals
         self.progress, self.callbacks, self.saver = progress, callbacks, saver
         self.world = self.roles.actor.mesh.world
         self.method = METHODS[self.config.method](context)
+        progress.records = self.method.records()  # a branch begins its own
         self._in_pipeline, self._ended_by_callback = in_pipeline, False
+        self._code, self._changes, self._saving = code, self._count_changes(), False
 
     def run(self) -> None:
         with self.signals, closing(self.method):
@@ -38,38 +53,70 @@ class Loop:
             except AgreedStop:
                 self.save()
                 raise
+            except BaseException as error:
+                if not (isinstance(error, KeyboardInterrupt) and self.signals.received):  # a second Ctrl-C
+                    self._rescue()
+                raise
             self.save()
             self.method.finish(self.progress.metrics)
 
     def save(self) -> None:
+        self._saving = True
         self.method.sync()
         with self.phases("save", measured=False), self.world.watchdog.excused():  # a disk may take any time
             self.saver.save(self.roles, self.progress)
+        self._saving = False
+
+    def _rescue(self) -> None:
+        """After an error that may have come at any point, and on this rank alone."""
+        if self._saving or self.progress.step == self.saver.saved_step:
+            return
+        if self.world.ranks > 1:
+            obstacle = "the other ranks may be in the middle of an exchange"
+        elif self._count_changes() != self._changes:
+            obstacle = f"step {self.progress.step + 1} has already changed the weights"
+        else:
+            try:
+                return self.save()
+            except Exception as error:  # which must not hide the first
+                logger.debug("The save after an error failed.", exc_info=error)
+                obstacle = f"that failed too ({error})"
+        logger.warning("Step %d could not be saved: %s.", self.progress.step, obstacle)
+
+    def _count_changes(self) -> int:
+        return sum(learner.changes for learner in self.roles.learners)
 
     def _step(self, step: int) -> None:
-        start = time.perf_counter()
+        start, progress = time.perf_counter(), self.progress
         metrics = self.method.step(step)
         metrics["time/step"] = seconds = time.perf_counter() - start
         metrics["tokens/per_second"] = metrics.get("tokens/generated", metrics.get("tokens/trained", 0)) / seconds
-        self.progress.step, self.progress.parts = step, self.inputs.state()
-        self.progress.unrecorded = metrics | self.inputs.prompts.train.metrics() | self.phases.take_metrics()
+        metrics |= self.inputs.prompts.train.metrics() | self.phases.take_metrics() | self._code_mark()
+        progress.parts, progress.records = self.inputs.state(), self.method.records()
+        progress.step, progress.unrecorded, progress.code = step, metrics, self._code
+        self._changes = self._count_changes()
+
+    def _code_mark(self) -> dict[str, float]:
+        return {} if self.progress.code in (None, self._code) else {CODE_CHANGED: 1}
 
     def _close_step(self) -> None:
         """Evaluate, record and save, as far as each is due."""
         progress, train = self.progress, self.config.train
-        step, metrics = progress.step, dict(progress.unrecorded or {})
+        step, metrics, best = progress.step, dict(progress.unrecorded or {}), replace(progress.best)
         due = step in (0, self.inputs.steps) or (train.eval_every and step % train.eval_every == 0)
-        if due and self.inputs.prompts.eval:
+        if evaluates := due and self.inputs.prompts.eval:
             with self.phases("eval"):
                 for name, prompts in self.inputs.prompts.eval.items():
                     metrics |= self.method.evaluate(step, name, prompts)
-            metrics |= self.phases.take_metrics()
-            if train.best:
-                progress.best.observe(step, metrics, train.best)
-        progress.unrecorded, progress.metrics = None, metrics
-        if self.monitor and metrics:
-            self.monitor.record(step, metrics)
-        wishes = [callback(step, metrics) for callback in self.callbacks if metrics]
+            metrics |= self.phases.take_metrics() | self._code_mark()
+        with agreeing(self.world):
+            if evaluates and train.best:
+                best.observe(step, metrics, train.best)
+            if self.monitor and metrics:
+                self.monitor.record(step, metrics)
+        progress.unrecorded, progress.metrics, progress.best = None, metrics, best
+        with agreeing(self.world):
+            wishes = [callback(step, metrics) for callback in self.callbacks if metrics]
         flags = self.world.gather([self.signals.received, any(wish is True for wish in wishes)])
         self._ended_by_callback = step > 0 and any(ended for _, ended in flags)
         # Later stages build on this one, so it must not go on when the pipeline resumes.

@@ -1,11 +1,12 @@
 """How far a run has got."""
 
+import math
 from collections.abc import Mapping
 from dataclasses import asdict, dataclass, field
 from typing import Any
 
 from paddle_rl.config.train import BestConfig
-from paddle_rl.errors import UserError, did_you_mean
+from paddle_rl.errors import RunStopped, UserError, did_you_mean
 
 
 @dataclass
@@ -18,21 +19,30 @@ class Best:
     without_gain: int = 0
 
     def observe(self, step: int, metrics: Mapping[str, float], config: BestConfig) -> None:
-        if config.metric not in metrics:
-            known = [key for key in metrics if key.startswith("eval/")]
+        value, known = metrics.get(config.metric), [key for key in metrics if key.startswith("eval/")]
+        if value is None and step == 0:
             raise UserError(
                 f"train.best.metric: the evaluation has no '{config.metric}'.{did_you_mean(config.metric, known)} "
                 f"It has {', '.join(known)}. A reward that only scores needs 'correct_at' to give an accuracy."
             )
         if step == 0:
             return
-        value, sign = metrics[config.metric], 1 if config.mode == "max" else -1
-        if self.value is None or sign * (value - self.value) > 0:
-            self.step, self.value = step, value
+        if value is None or math.isnan(value):
+            raise RunStopped(
+                f"train.best.metric: the evaluation of step {step} gave no number for '{config.metric}': it was NaN "
+                f"or missing for every response. It has {', '.join(known)}. Mend its source and run the same "
+                "command, or go on without train.best."
+            )
+        self.consider(step, value, config)
+        sign = 1 if config.mode == "max" else -1
         if self.to_beat is None or sign * (value - self.to_beat) > config.threshold:
             self.to_beat, self.without_gain = value, 0
         else:
             self.without_gain += 1
+
+    def consider(self, step: int, value: float, config: BestConfig) -> None:
+        if self.value is None or (value > self.value if config.mode == "max" else value < self.value):
+            self.step, self.value = step, value
 
     def out_of_patience(self, config: BestConfig | None) -> bool:
         return config is not None and config.patience is not None and self.without_gain >= config.patience
@@ -48,6 +58,8 @@ class Progress:
     metrics: dict[str, float] = field(default_factory=dict)  # the last that were recorded
     best: Best = field(default_factory=Best)
     cut_short_of: int | None = None  # the planned steps of a pipeline's stage that a callback ended
+    code: dict[str, str] | None = None  # digests of the user's own code that the step ran with
+    records: dict[str, Any] = field(default_factory=dict)  # tallies of the files that the method has written
 
     def to_json(self) -> dict[str, Any]:
         return asdict(self)

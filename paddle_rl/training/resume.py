@@ -1,63 +1,21 @@
 """Which changes a run may continue with."""
 
-import hashlib
-import json
 import logging
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from typing import Any
 
-from paddle_rl.config.data import data_identity
-from paddle_rl.config.rewards import ModelRewardConfig, RewardConfig, reward_identity
 from paddle_rl.config.schema import Config
-from paddle_rl.data.prompts import Prompts
 from paddle_rl.errors import UserError
 from paddle_rl.training.checkpoint import Checkpoint
-from paddle_rl.training.plan import ModelPlan, scorer_key
+from paddle_rl.training.identity import differences, flattened, saved_identity
+from paddle_rl.training.plan import ModelPlan
 from paddle_rl.training.run_folder import RunFolder
 
 logger = logging.getLogger(__name__)
 
 _UNREMARKABLE = ("output_dir", "overwrite", "resume_from")
-_FREE_FORM = ("only.", "arguments.", "rubric.", "request.")  # compared whole, since their keys are the user's
-
-
-def run_identity(config: Config, plan: ModelPlan, prompts: Prompts) -> dict[str, Any]:
-    """What makes a run one experiment. Models and data count by content, so their files may move."""
-    settings = config.model_dump(mode="json")
-    identity = {
-        "method": config.method,
-        "seed": config.seed,
-        "selection": settings["selection"],
-        "train.batch_size": config.train.batch_size,
-        "algorithm": {key: value for key, value in settings["algorithm"].items() if not key.endswith("_coef")},
-        "tokenizer": {key: value for key, value in settings["tokenizer"].items() if key not in ("path", "revision")},
-        "data": {**data_identity(config.data), "train": f"content {prompts.fingerprint[:12]}"},
-        "rewards": {str(place): _reward_identity(reward, plan) for place, reward in enumerate(config.rewards)},
-        "scoring": {key: value for key, value in settings["scoring"].items() if key != "max_unscored"},
-        "rollout": {key: settings["rollout"][key] for key in ("prompts_per_step", "samples_per_prompt", "temperature")},
-        "optimizer.name": config.optimizer.name,
-        "train.best": config.train.best and f"{config.train.best.mode} {config.train.best.metric}",
-    }
-    for role in filter(None, (plan.actor, plan.reference, plan.critic)):
-        identity[role.name] = {"path": f"weights {role.fingerprint}", "quantization": role.spec.quantization}
-    if config.train.best:  # its score can be compared only with those of the same evaluation
-        identity["evaluation for train.best"] = _evaluation_digest(config, plan, prompts)
-    return dict(_flattened(identity))
-
-
-def _reward_identity(reward: RewardConfig, plan: ModelPlan) -> dict[str, Any]:
-    identity = reward_identity(reward)
-    if isinstance(reward, ModelRewardConfig) and (model := plan.reward_models.get(scorer_key(reward))):
-        del identity["path"], identity["revision"]
-        identity["model"] = f"weights {model.fingerprint}"
-    return identity
-
-
-def _evaluation_digest(config: Config, plan: ModelPlan, prompts: Prompts) -> str:
-    sets = {name: [(one.text, one.label) for one in own] for name, own in prompts.eval.items()}
-    rewards = [_reward_identity(reward, plan) for reward in config.eval_rewards or []]
-    described = json.dumps([sets, rewards, config.evaluation.model_dump(mode="json")], sort_keys=True)
-    return hashlib.sha256(described.encode()).hexdigest()[:12]
+# These still mean something to a run that has no step left.
+_OF_THE_ENDING = ("train.steps", "train.epochs", "train.keep_checkpoints", "train.best.as_final", "train.best.patience")
 
 
 def refuse_repeated_overwrite(config: Config, folder: RunFolder) -> None:
@@ -66,10 +24,10 @@ def refuse_repeated_overwrite(config: Config, folder: RunFolder) -> None:
     if not steps:
         return
     try:
-        old = dict(_flattened(Checkpoint(folder.checkpoint(steps[-1])).state["config"]))
+        old = dict(flattened(Checkpoint(folder.checkpoint(steps[-1])).state["config"]))
     except UserError:  # a damaged run may be replaced
         return
-    new = dict(_flattened(config.model_dump(mode="json")))
+    new = dict(flattened(config.model_dump(mode="json")))
     # Only the old keys count, because a later release knows more. A doubt ends in a refusal, which loses nothing.
     if all(key in new and new[key] == value for key, value in old.items()):
         raise UserError(
@@ -81,26 +39,48 @@ def refuse_repeated_overwrite(config: Config, folder: RunFolder) -> None:
 def check_resume(
     checkpoint: Checkpoint, config: Config, identity: Mapping[str, Any], plan: ModelPlan, *, same_run: bool
 ) -> None:
-    """Refuse what cannot continue, and give notice of every other change. A new folder may branch off more freely."""
-    before = checkpoint.state["identity"]
-    # Only keys on both sides count: a later release may know more of them. Added or removed rewards do count.
-    changed = [key for key in identity if key in before and identity[key] != before[key]]
-    changed = [key for key in changed if key != "train.best" or (identity[key] and before[key])]
+    """Refuse what cannot continue. A new folder may branch off more freely."""
+    changed = differences(saved_identity(checkpoint), identity)
     if len(checkpoint.state["config"]["rewards"]) != len(config.rewards):
         changed.append("rewards")
     if same_run and changed:
-        details = (f"{key} ({before[key]} → {identity[key]})" if key in before else key for key in changed[:5])
         raise UserError(
-            f"The run in {config.output_dir} cannot continue with a changed {', '.join(details)}. Restore the "
-            "setting, start afresh with overwrite=true, or branch off with a new output_dir and "
+            f"The run in {config.output_dir} cannot continue with a changed {', '.join(changed[:5])}. Restore "
+            "that, start afresh with overwrite=true, or branch off with a new output_dir and "
             f"resume_from={checkpoint.path}"
         )
     if config.trains:
         check_weights(checkpoint, plan)
-    old, new = dict(_flattened(checkpoint.state["config"])), dict(_flattened(config.model_dump(mode="json")))
-    for key, value in new.items():
-        if key not in _UNREMARKABLE and old.get(key, value) != value:
-            logger.warning("Continuing with a changed %s: %s → %s", key, old[key], value)
+    if changed:
+        logger.warning("Branching off with a changed %s.", ", ".join(changed))
+
+
+def check_evaluated(checkpoint: Checkpoint, identity: Mapping[str, Any], plan: ModelPlan) -> None:
+    """An evaluation takes only the weights, and all else from the files that the config names."""
+    check_weights(checkpoint, plan)
+    around = {key: identity[key] for key in ("tokenizer", "chat template", "config.json of the actor")}
+    if changed := differences(saved_identity(checkpoint), around):
+        logger.warning("%s is evaluated with another %s than it was trained with.", checkpoint.path, ", ".join(changed))
+
+
+def report_changes(checkpoint: Checkpoint, config: Config, *, finished: bool) -> bool:
+    """Gives notice of every changed setting. Returns whether `config` describes the run: it does if a step is left."""
+    old, new = dict(flattened(checkpoint.state["config"])), dict(flattened(config.model_dump(mode="json")))
+    changed = [key for key, value in new.items() if key not in _UNREMARKABLE and old.get(key, value) != value]
+    idle = [key for key in changed if finished and key not in _OF_THE_ENDING]
+    for key in changed:
+        if key in idle:
+            message = "The run has finished, so the changed %s (%s → %s) has no effect. Raise train.steps to go on."
+        else:
+            message = "Continuing with a changed %s: %s → %s"
+        logger.warning(message, key, old[key], new[key])
+    return not idle
+
+
+def report_code(before: Mapping[str, str] | None, now: Mapping[str, str], step: int) -> None:
+    if before is not None and before != now:
+        names = ", ".join(name for name in {**before, **now} if before.get(name) != now.get(name))
+        logger.warning("Your code has changed (%s). Step %d is the first to run with the new code.", names, step)
 
 
 def check_weights(checkpoint: Checkpoint, plan: ModelPlan) -> None:
@@ -122,13 +102,3 @@ def check_weights(checkpoint: Checkpoint, plan: ModelPlan) -> None:
                 f"{role.name}.path, lora, frozen_layers or critic.shared differ. Restore them, or start a new run "
                 "from the checkpoint's `paddle-rl export`."
             )
-
-
-def _flattened(value: Any, prefix: str = "") -> Iterator[tuple[str, Any]]:
-    if isinstance(value, list | tuple) and value and all(isinstance(item, dict) for item in value):
-        value = dict(enumerate(value))
-    if isinstance(value, dict) and value and not prefix.endswith(_FREE_FORM):
-        for key, item in value.items():
-            yield from _flattened(item, f"{prefix}{key}.")
-    else:
-        yield prefix.removesuffix("."), list(value) if isinstance(value, tuple) else value

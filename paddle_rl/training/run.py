@@ -5,6 +5,8 @@ import secrets
 import time
 from collections.abc import Sequence
 from contextlib import ExitStack
+from dataclasses import dataclass, field
+from datetime import datetime
 from pathlib import Path
 from typing import Any
 
@@ -19,51 +21,85 @@ from paddle_rl.monitoring import Monitor, check_loggers
 from paddle_rl.parallel.storage import require_writes_through_views
 from paddle_rl.parallel.world import Mesh, World
 from paddle_rl.training.checkpoint import Checkpoint
+from paddle_rl.training.final import check_exported_model, reachable_best
+from paddle_rl.training.history import History
+from paddle_rl.training.identity import run_identity
+from paddle_rl.training.input_files import own_code, protect_inputs
 from paddle_rl.training.inputs import Inputs
 from paddle_rl.training.loop import Callback, Loop, is_finished
 from paddle_rl.training.methods import Context
 from paddle_rl.training.phases import Phases
 from paddle_rl.training.plan import ModelPlan, choose_layout, plan_models
 from paddle_rl.training.progress import Best, Progress
-from paddle_rl.training.resume import check_resume, check_weights, refuse_repeated_overwrite, run_identity
+from paddle_rl.training.resume import (
+    check_evaluated,
+    check_resume,
+    refuse_repeated_overwrite,
+    report_changes,
+    report_code,
+)
 from paddle_rl.training.role import Placement
 from paddle_rl.training.roles import Roles
 from paddle_rl.training.run_folder import RunFolder
 from paddle_rl.training.saving import Saver
+from paddle_rl.training.selection import SELECTION_FILE, check_selection, require_selection
+from paddle_rl.training.stopping import Signals
+from paddle_rl.user_code import code_digests
 
 logger = logging.getLogger(__name__)
 
 SHARED_FOLDER_PATIENCE = 10.0  # network file systems may show a new file late
 
 
+@dataclass(frozen=True)
+class Setting:
+    """What a pipeline gives each of its runs."""
+
+    stage: int | None = None
+    date: datetime = field(default_factory=datetime.now)  # for the chat template, unless a checkpoint has one
+    signals: Signals = field(default_factory=Signals)
+
+
 def run(
-    config: Config, folder: RunFolder, world: World, device: Device, callbacks: Sequence[Callback], stage: int | None
+    config: Config, folder: RunFolder, world: World, device: Device, callbacks: Sequence[Callback], setting: Setting
 ) -> dict[str, float]:
-    """`stage` is the run's place in its pipeline, if it has one."""
     leads, dtype = world.rank == 0, device.choose_dtype(config.dtype)
     world.watchdog.configure(config.parallel.stall_seconds, folder.path / "train.log" if leads else None)
     require_shared_folder(folder.path, world)
-    checkpoint = _starting_point(config, folder)
+    history = History(folder, world)
+    checkpoint = _starting_point(config, history)
     same_run = checkpoint is not None and folder.holds(checkpoint.path)
+    date = datetime.fromisoformat(world.gather((checkpoint or setting).date.isoformat())[0])
+    if leads:
+        protect_inputs(config, folder, clears=config.overwrite)
     with ExitStack() as stack:
-        inputs = stack.enter_context(Inputs(config, folder.path, stage or 0))
+        inputs = stack.enter_context(Inputs(config, folder.path, setting.stage or 0, date))
+        code = world.gather(code_digests(own_code(config).values()))[0]
         outline = plan_models(config, inputs.tokenizer, weights=False)
         layout, rollout_tensor = choose_layout(config.parallel, world.ranks, outline)
         if leads and not (checkpoint and same_run and is_finished(Progress.of(checkpoint.state), inputs)):
             check_loggers(config.logging)
             inputs.probe_rewards()
         plan = plan_models(config, inputs.tokenizer)
-        _check_models(config, plan, folder)
+        _check_models(config, plan, world)
         _check_preset(config.algorithm)
-        identity = run_identity(config, plan, inputs.prompts)
+        identity = run_identity(config, plan, inputs.tokenizer, inputs.prompts)
         progress = _progress(checkpoint, inputs, plan, identity, same_run)
+        progress.best = reachable_best(progress.best, progress.step, config.train.best, history, world)
+        if leads and same_run and config.method == "rejection_sampling":
+            check_selection(folder.path, progress)
+        finished, describes_run = is_finished(progress, inputs), True
+        if checkpoint and config.method != "eval":
+            describes_run = report_changes(checkpoint, config, finished=finished)
+            if not finished:
+                report_code(progress.code, code, min(progress.step + 1, inputs.steps))
         phases, roles = stack.enter_context(Phases(world)), None
         with phases("start-up", measured=False):
             require_writes_through_views(dtype)
             kernels_in_use = kernels.prepare(dtype, kernel_shape(plan.actor.spec, layout.tensor))
         logger.info("Device %s, dtype %s, %s, %s", device, dtype, kernels_in_use, layout)
 
-        if not is_finished(progress, inputs):
+        if not finished:
             with phases("load"):
                 mesh = Mesh(world, layout, rollout_tensor)
                 placement = Placement(mesh, dtype, config.train.micro_batch_tokens, config.seed)
@@ -71,43 +107,61 @@ def run(
             logger.debug("Loaded: %s", phases.take_metrics())
 
         world.barrier()  # only now, with nothing left to refuse, is the folder changed
-        resumed = progress.step if same_run else None
-        monitor = stack.enter_context(_open_folder(folder, inputs, progress.step, resumed)) if leads else None
-        if monitor:
+        if leads and config.overwrite:
+            folder.clear(but="config.yaml")  # it may be the very config of this run, and is replaced below
+        history.set_aside_after(progress.step)
+        resumed, monitor = progress.step if same_run else None, None
+        if leads:
+            monitor = stack.enter_context(_open_records(folder, inputs, resumed, finished, describes_run))
             phases.on_phase = monitor.phase
-        saver = Saver(folder, inputs, identity, world, saved_step=resumed or 0)
+            if same_run:
+                last_recorded = progress.step - (progress.unrecorded is not None)
+                monitor.warn_of_missing_steps(last_recorded, branched=config.resume_from is not None)
+        saver = Saver(history, inputs, identity, world, saved_step=resumed or 0)
         if roles:
-            context = Context(inputs, roles, phases, folder.path, monitor, resumed)
-            Loop(context, progress, callbacks if leads else (), saver, in_pipeline=stage is not None).run()
+            context = Context(inputs, roles, phases, folder.path, monitor, resumed, setting.signals)
+            in_pipeline = setting.stage is not None
+            Loop(context, progress, callbacks if leads else (), saver, code=code, in_pipeline=in_pipeline).run()
+        if progress.best.out_of_patience(config.train.best):
+            logger.info("Stopped early: the best evaluation was at step %s.", progress.best.step)
+        history.rotate(config.train, progress.best.step)  # a kill may have come before it
+        if config.trains:
+            saver.export_final(progress, plan.actor.folder.path)
         if monitor:
-            if progress.best.out_of_patience(config.train.best):
-                logger.info("Stopped early: the best evaluation was at step %s.", progress.best.step)
-            folder.rotate(config.train.keep_checkpoints, progress.best.step)  # a kill may have come before it
-            if config.trains:
-                saver.export_final(progress)
+            if config.method == "rejection_sampling":
+                require_selection(folder.path)
+                logger.info("The selected responses are in %s", folder.path / SELECTION_FILE)
             monitor.finish()
     world.barrier()
     return progress.metrics
 
 
-def _starting_point(config: Config, folder: RunFolder) -> Checkpoint | None:
+def _starting_point(config: Config, history: History) -> Checkpoint | None:
+    folder = history.folder
     if config.trains and not folder.final.exists():
         refuse_repeated_overwrite(config, folder)
     if config.method != "eval":
-        return folder.starting_point(config.resume_from, config.overwrite)
+        return history.starting_point(config.resume_from, config.overwrite)
     if (folder.saved_steps() or folder.final.exists()) and not config.overwrite:
         raise UserError(f"output_dir: {folder.path} holds a training run. Give the evaluation a folder of its own.")
-    return folder.starting_point(config.resume_from, overwrite=True)
+    return history.starting_point(config.resume_from, overwrite=True)
 
 
-def _open_folder(folder: RunFolder, inputs: Inputs, step: int, resumed_step: int | None) -> Monitor:
+def _open_records(
+    folder: RunFolder, inputs: Inputs, resumed_step: int | None, finished: bool, describes_run: bool
+) -> Monitor:
+    """A run that has finished keeps the settings that it was trained with, and its loggers' files."""
     config = inputs.config
-    if config.overwrite:
-        folder.clear()
-    folder.set_aside_after(step)
-    dump_config(config, folder.path / "config.yaml")
-    leaked = inputs.prompts.leaked
-    return Monitor(folder.path, config.logging, total_steps=inputs.steps, resumed_step=resumed_step, leaked=leaked)
+    if describes_run:
+        dump_config(config, folder.path / "config.yaml")
+    return Monitor(
+        folder.path,
+        config.logging.model_copy(update={"loggers": []}) if finished else config.logging,
+        total_steps=inputs.steps,
+        resumed_step=resumed_step,
+        leaked=inputs.prompts.leaked,
+        describes_run=describes_run,
+    )
 
 
 def _check_preset(algorithm: AlgorithmConfig) -> None:
@@ -118,14 +172,13 @@ def _check_preset(algorithm: AlgorithmConfig) -> None:
             logger.warning("algorithm.%s is '%s', in place of %s's own '%s'.", part, own, algorithm.name, preset)
 
 
-def _check_models(config: Config, plan: ModelPlan, folder: RunFolder) -> None:
-    """Warnings about the models, and the one refusal that needs both them and the folder."""
+def _check_models(config: Config, plan: ModelPlan, world: World) -> None:
+    """Collective."""
+    sources = [role.folder.path for role in plan.roles]
+    sources += [role.adapter.weights.where for role in plan.roles if role.adapter]
+    for source in dict.fromkeys(sources):
+        check_exported_model(source, world)
     for role in plan.roles:
-        sources = [role.folder.path, *([role.adapter.weights.where] if role.adapter else [])]
-        if any(map(folder.holds, sources)):
-            raise UserError(
-                f"The {role.name} is read from inside output_dir, where this run would replace it. Choose a new one."
-            )
         if role.spec.lora and role.spec.lora.dropout and config.method == "rl":
             logger.warning("%s.lora.dropout is unused: RL runs without dropout, to train what it sampled.", role.name)
     longest = config.data.max_prompt_tokens + config.rollout.max_new_tokens
@@ -138,8 +191,8 @@ def _progress(
 ) -> Progress:
     if checkpoint is None:
         return Progress(parts=inputs.state())
-    if inputs.config.method == "eval":  # which takes only the weights
-        check_weights(checkpoint, plan)
+    if inputs.config.method == "eval":
+        check_evaluated(checkpoint, identity, plan)
         return Progress(parts=inputs.state())
     check_resume(checkpoint, inputs.config, identity, plan, same_run=same_run)
     progress = Progress.of(checkpoint.state)

@@ -9,79 +9,99 @@ from typing import Any
 
 from paddle_rl.device import current_device
 from paddle_rl.errors import RunStopped
-from paddle_rl.models.folder import read_json
 from paddle_rl.parallel.world import World
-from paddle_rl.training.checkpoint import FORMAT_VERSION, STATE_FILE, Checkpoint, write_json, write_rank
+from paddle_rl.training.checkpoint import FORMAT_VERSION, Checkpoint, write_rank, write_state
+from paddle_rl.training.checksums import Damaged, FileSums, sum_folder
 from paddle_rl.training.export import describe_role, export_checkpoint, write_model_files
+from paddle_rl.training.final import is_export_of, whole_note, write_note
+from paddle_rl.training.history import History
 from paddle_rl.training.inputs import Inputs
 from paddle_rl.training.progress import Progress
 from paddle_rl.training.roles import Roles
-from paddle_rl.training.run_folder import FINAL_NOTE, RunFolder
 
 logger = logging.getLogger(__name__)
 
 
 class Saver:
     def __init__(
-        self, folder: RunFolder, inputs: Inputs, identity: Mapping[str, Any], world: World, saved_step: int
+        self, history: History, inputs: Inputs, identity: Mapping[str, Any], world: World, saved_step: int
     ) -> None:
         """`saved_step` is the step whose weights the folder already has; step 0 needs no checkpoint."""
-        self._folder, self._inputs, self._identity, self._world = folder, inputs, identity, world
-        self._saved_step = saved_step
+        self._history, self._folder, self._world = history, history.folder, world
+        self._inputs, self._identity, self.saved_step = inputs, identity, saved_step
 
     def save(self, roles: Roles, progress: Progress) -> None:
         """Collective. The checkpoint appears whole or not at all, and older ones go only after that."""
-        step, train, leads = progress.step, self._inputs.config.train, self._world.rank == 0
+        step, leads = progress.step, self._world.rank == 0
         if step == 0:
             return
         destination = self._folder.checkpoint(step)
         with self._explaining(destination) as draft:
-            if step != self._saved_step:
+            if step == self.saved_step and self._history.is_whole(step):
+                if leads:  # only an evaluation or a setting can be new
+                    write_state(destination, Checkpoint(destination).state | self._state(progress))
+            else:
+                self._history.set_aside_after(step - 1)
                 self._write(draft, roles, progress)
                 if leads:
                     self._folder.publish(draft, destination)
                     logger.info("Saved %s", destination)
-            elif leads:  # only an evaluation or a setting can be new
-                write_json(destination / STATE_FILE, read_json(destination / STATE_FILE) | self._state(progress))
-            if leads:
-                self._folder.rotate(train.keep_checkpoints, progress.best.step)
-        self._saved_step = step
+            self._history.trust(step)
+            self._history.rotate(self._inputs.config.train, progress.best.step)
+        self.saved_step = step
         self._world.barrier()
 
     def _write(self, draft: Path, roles: Roles, progress: Progress) -> None:
         draft.mkdir(exist_ok=True)
         with_state, described = self._inputs.config.train.save_optimizer, {}
+        own: FileSums = {}
         for learner in roles.learners:
             plan = learner.role.plan
             (draft / plan.name).mkdir(parents=True, exist_ok=True)
             with learner.role.trained.resident():
-                write_rank(draft / plan.name, self._world.rank, learner.entries(with_state=with_state))
+                own |= write_rank(draft / plan.name, self._world.rank, learner.entries(with_state=with_state))
             if self._world.rank == 0:
                 write_model_files(draft / plan.name, plan, self._inputs.tokenizer, learner.role.placement.dtype)
                 described[plan.name] = describe_role(plan) | learner.state(with_state=with_state)
-        self._world.barrier()
+        written = {name: one for share in self._world.gather(own) for name, one in share.items()}
         if self._world.rank == 0:
-            write_json(
-                draft / STATE_FILE, {"format_version": FORMAT_VERSION, "roles": described, **self._state(progress)}
+            files = sum_folder(draft, written)
+            write_state(
+                draft, {"format_version": FORMAT_VERSION, "roles": described, **self._state(progress), "files": files}
             )
 
     def _state(self, progress: Progress) -> dict[str, Any]:
-        config = self._inputs.config.model_dump(mode="json")
-        return {"progress": progress.to_json(), "identity": self._identity, "config": config}
+        config, date = self._inputs.config.model_dump(mode="json"), self._inputs.tokenizer.date.isoformat()
+        return {"progress": progress.to_json(), "identity": self._identity, "date": date, "config": config}
 
-    def export_final(self, progress: Progress) -> None:
-        best = self._inputs.config.train.best
+    def export_final(self, progress: Progress, base: Path) -> None:
+        """Collective. `base` is where the actor's starting model is now."""
+        best, final = self._inputs.config.train.best, self._folder.final
         step = progress.best.step if best and best.as_final and progress.best.step else progress.step
-        checkpoint = Checkpoint(self._folder.checkpoint(step))
-        # A checkpoint's weights never change, and its folder's time tells a step that was run again.
-        origin = {"step": step, "written": (checkpoint.path / "actor" / "config.json").stat().st_mtime_ns}
-        note = self._folder.final / FINAL_NOTE
-        if not note.exists() or read_json(note) != origin:
-            with self._explaining(self._folder.final) as draft:
-                export_checkpoint(checkpoint, draft)
-                write_json(draft / note.name, origin)
-                self._folder.publish(draft, self._folder.final)
-        logger.info("The model of step %d is in %s", step, self._folder.final)
+        is_whole = step in self._history.steps() and self._history.is_whole(step)
+        try:
+            note, damage = whole_note(final, self._world), None
+        except Damaged as error:
+            note, damage = None, error
+        if not is_whole and (note or {}).get("step") != step:
+            lost = self._history.damaged.get(step)
+            cause = lost.finding if lost else f"{self._folder.checkpoint(step)} is missing"
+            raise Damaged(f"{final} cannot be exported: {cause}", "Restore it, and run the same command.")
+        if self._world.rank == 0:
+            if is_whole and not is_export_of(note, checkpoint := Checkpoint(self._folder.checkpoint(step))):
+                self._export(checkpoint, base, damage)
+            logger.info("The model of step %d is in %s", step, final)
+
+    def _export(self, checkpoint: Checkpoint, base: Path, damage: Damaged | None) -> None:
+        final = self._folder.final
+        with self._explaining(final) as draft:
+            moved = not Path(checkpoint.state["roles"]["actor"]["base"]).is_dir()
+            export_checkpoint(checkpoint, draft, base=str(base) if moved else None)
+            write_note(draft, checkpoint)
+            if damage:  # it may be the user's own edit
+                aside = self._folder.set_aside("damaged", [final])
+                logger.warning("%s, so it is exported again. The old folder is in %s.", damage.finding, aside)
+            self._folder.publish(draft, final)
 
     @contextmanager
     def _explaining(self, destination: Path) -> Iterator[Path]:
@@ -92,7 +112,7 @@ class Saver:
             shutil.rmtree(draft, ignore_errors=True)
             if current_device().is_out_of_memory(error):  # Paddle's errors are OSErrors too
                 raise
-            steps = self._folder.saved_steps()
+            steps = [step for step in self._folder.saved_steps() if step not in self._history.damaged]
             whole = f" The checkpoint of step {steps[-1]} is whole." if steps else ""
             raise RunStopped(
                 f"Could not write {destination}: {error.strerror or error}.{whole} Make room, and run the same command."

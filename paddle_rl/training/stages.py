@@ -2,6 +2,8 @@
 
 import logging
 from collections.abc import Container, Sequence
+from contextlib import suppress
+from datetime import datetime
 from typing import Any
 
 from paddle_rl.config.data import DataConfig, Source
@@ -11,6 +13,8 @@ from paddle_rl.config.rewards import LengthRewardConfig, ModelRewardConfig
 from paddle_rl.config.schema import Config
 from paddle_rl.errors import UserError
 from paddle_rl.monitoring import check_loggers
+from paddle_rl.training.checkpoint import Checkpoint
+from paddle_rl.training.input_files import protect_inputs
 from paddle_rl.training.inputs import Inputs
 from paddle_rl.training.plan import choose_layout, plan_models
 from paddle_rl.training.resume import refuse_repeated_overwrite
@@ -23,6 +27,7 @@ _SELECTED = Source(rows=[{"prompt": "?", "response": "!"}])
 
 def check_stages(pipeline: Pipeline, ranks: int, *, probe: bool) -> None:
     """A stage that has finished needs its reward server no more, and is left alone."""
+    _protect_inputs(pipeline)
     for stage in pipeline.stages:
         config = with_stand_ins(stage.config, pipeline)
         try:
@@ -33,6 +38,28 @@ def check_stages(pipeline: Pipeline, ranks: int, *, probe: bool) -> None:
             choose_layout(config.parallel, ranks, plan_models(config, inputs.tokenizer))
         except UserError as error:
             raise UserError(f"Stage {stage.name}: {error}") from None
+
+
+def _protect_inputs(pipeline: Pipeline) -> None:
+    """One stage may read from another's folder. Only the results of earlier stages are made again in time."""
+    for place, reader in enumerate(pipeline.stages):
+        made = {str(stage.result) for stage in pipeline.stages[:place]}
+        for number, stage in enumerate(pipeline.stages):
+            if stage.config.overwrite or number >= place:
+                try:
+                    folder = RunFolder(stage.config.output_dir)
+                    protect_inputs(reader.config, folder, clears=stage.config.overwrite, yet_to_make=made)
+                except UserError as error:
+                    raise UserError(f"Stage {reader.name}: {error}") from None
+
+
+def date_of(pipeline: Pipeline) -> datetime:
+    """All stages tell their chat templates the date on which the first began."""
+    for folder in (RunFolder(stage.config.output_dir) for stage in pipeline.stages):
+        for step in folder.saved_steps():
+            with suppress(UserError):  # the stage itself reports damage
+                return Checkpoint(folder.checkpoint(step)).date
+    return datetime.now()
 
 
 def awaits_data(config: Config, pipeline: Pipeline) -> bool:
@@ -79,7 +106,9 @@ def is_evaluated(stage: Stage, pipeline: Pipeline) -> bool:
     """Whether this is an evaluation that the pipeline has gone past, and nothing that it rests on has changed."""
     folder, place = RunFolder(stage.config.output_dir).path, pipeline.stages.index(stage)
     summary, later = folder / "summary.json", pipeline.stages[place + 1 :]
-    if stage.config.method != "eval" or not summary.exists():
+    if stage.config.method != "eval" or not summary.exists() or not (folder / "config.yaml").exists():
+        return False
+    if list(stage.config.data.eval) == [""] and not stage.result.exists():  # a later stage may read it
         return False
     results = [one.result for one in pipeline.stages[:place] if one.config.trains]
     return (

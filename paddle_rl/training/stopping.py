@@ -3,10 +3,14 @@
 import logging
 import signal
 import threading
+import traceback
+from collections.abc import Iterator
+from contextlib import contextmanager
 from types import FrameType
 from typing import Any
 
-from paddle_rl.errors import RunStopped
+from paddle_rl.errors import PaddleRLError, RunStopped
+from paddle_rl.training.checksums import Ranks
 
 logger = logging.getLogger(__name__)
 
@@ -19,6 +23,28 @@ class Interrupted(AgreedStop):
     def __init__(self, signal_number: int) -> None:
         super().__init__(f"Stopped by {signal.Signals(signal_number).name}. The same command continues the run.")
         self.exit_status = 128 + signal_number
+
+
+@contextmanager
+def agreeing(world: Ranks) -> Iterator[None]:
+    """Collective, around work in which ranks exchange nothing. An error on any of them stops all at its end."""
+    if world.ranks == 1:
+        yield
+        return
+    failure = None
+    cause: BaseException | None = None
+    try:
+        yield
+    except KeyboardInterrupt:  # the second Ctrl-C does not wait
+        raise
+    except PaddleRLError as error:
+        failure, cause = (str(error), error.exit_status), error
+    except BaseException as error:
+        failure, cause = (f"Rank {world.rank} failed:\n{traceback.format_exc()}", 1), error
+    if failures := list(filter(None, world.gather(failure))):
+        stop = AgreedStop(failures[0][0])
+        stop.exit_status = failures[0][1]
+        raise stop from cause
 
 
 class Signals:

@@ -12,11 +12,13 @@ from paddle_rl.device import Device, select_device
 from paddle_rl.errors import PaddleRLError
 from paddle_rl.monitoring import log_to
 from paddle_rl.training.run_folder import RunFolder
-from paddle_rl.training.stopping import AgreedStop
+from paddle_rl.training.stopping import AgreedStop, Interrupted, Signals
+from paddle_rl.user_code import code_held
 
 if TYPE_CHECKING:
     from paddle_rl.parallel.world import World
     from paddle_rl.training.loop import Callback
+    from paddle_rl.training.run import Setting
 
 logger = logging.getLogger(__name__)
 
@@ -34,7 +36,7 @@ class Trainer:
     def train(self) -> dict[str, float]:
         """Start or continue the run, and return the metrics of its last step."""
         config = self._config
-        with log_to(None):
+        with log_to(None), code_held():
             world, device = join_job(first_config(config).device, first_config(config).parallel.stall_seconds)
             if isinstance(config, Pipeline):
                 return self._run_stages(config, world, device)
@@ -42,29 +44,35 @@ class Trainer:
 
     def _run_stages(self, pipeline: Pipeline, world: "World", device: Device) -> dict[str, float]:
         """A stage that has finished returns at once, so the same command resumes where the pipeline stopped."""
-        from paddle_rl.training.stages import check_stages, is_evaluated, link_final, start_afresh
+        from paddle_rl.training.run import Setting
+        from paddle_rl.training.stages import check_stages, date_of, is_evaluated, link_final, start_afresh
 
         with _working_in(pipeline.output_dir, world, logged=False) as folder:
             check_stages(pipeline, world.ranks, probe=world.rank == 0)
             world.barrier()
             if world.rank == 0:
                 start_afresh(pipeline, folder)
+            date, signals = date_of(pipeline), Signals()
             for number, stage in enumerate(pipeline.stages):
+                if received := max(world.gather(signals.received)):  # in the last step of the stage before
+                    raise Interrupted(received)
                 logger.info("Stage %d of %d: %s", number + 1, len(pipeline.stages), stage.name)
                 if not world.gather(world.rank == 0 and is_evaluated(stage, pipeline))[0]:
-                    metrics = run_in_folder(stage.config, world, device, self._callbacks, number)
+                    metrics = run_in_folder(
+                        stage.config, world, device, self._callbacks, Setting(number, date, signals)
+                    )
             if world.rank == 0:
                 link_final(pipeline, folder)
         return metrics
 
 
 def run_in_folder(
-    config: Config, world: "World", device: Device, callbacks: Sequence["Callback"], stage: int | None = None
+    config: Config, world: "World", device: Device, callbacks: Sequence["Callback"], setting: "Setting | None" = None
 ) -> dict[str, float]:
-    from paddle_rl.training.run import run
+    from paddle_rl.training.run import Setting, run
 
     with _working_in(config.output_dir, world) as folder:
-        return run(config, folder, world, device, callbacks, stage)
+        return run(config, folder, world, device, callbacks, setting or Setting())
 
 
 def first_config(config: Config | Pipeline) -> Config:

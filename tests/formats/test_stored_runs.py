@@ -1,5 +1,7 @@
 """Run folders as earlier releases wrote them. Never regenerate one: add a folder for each new format version."""
 
+import os
+import re
 import shutil
 from pathlib import Path
 
@@ -23,3 +25,42 @@ def test_a_stored_run_exports_and_continues(version, tmp_path, monkeypatch):
     assert main(["train", "run/config.yaml", "train.steps=4", "output_dir=unbroken"]) == 0
     assert "Continuing from" in Path("run/train.log").read_text()
     assert_equivalent_runs("run", "unbroken", "model")
+
+
+@pytest.fixture
+def first_version(tmp_path, monkeypatch):
+    monkeypatch.chdir(shutil.copytree(Path(__file__).parent / "v1", tmp_path / "v1"))
+
+
+def test_an_adapter_and_a_checkpoint_without_checksums_load(first_version, capsys):
+    for number, model in enumerate(["run/final", "run/final/adapter", "run/checkpoints/step-2"]):
+        arguments = ["data.eval=[{prompt: '1'}]", "--model", model, "--output", f"evaluation-{number}"]
+        assert main(["eval", "run/config.yaml", *arguments]) == 0
+    assert len({Path(f"evaluation-{number}/eval/step-0.jsonl").read_text() for number in range(3)}) == 1
+    assert main(["train", "run/config.yaml"]) == 0
+    assert not re.search("damaged|checksum|another|changed", capsys.readouterr().err)
+
+
+@pytest.mark.parametrize(
+    ("file", "old", "new", "named"),
+    [
+        ("tokenizer_config.json", '"chat_template": "', '"chat_template": "1', "changed chat template"),
+        ("config.json", '"rope_theta": 1', '"rope_theta": 2', "rope_theta"),
+    ],
+)
+def test_a_change_is_noticed_by_the_files_in_an_old_checkpoint(first_version, file, old, new, named, capsys):
+    Path("model", file).write_text(Path("model", file).read_text().replace(old, new))
+    assert main(["train", "run/config.yaml", "train.steps=3"]) == 2
+    assert named in capsys.readouterr().err
+
+
+def test_what_is_torn_is_noticed_without_checksums(first_version, capsys):
+    whole = read_weights("run/final")
+    os.truncate("run/final/model.safetensors", 1000)
+    assert main(["train", "run/config.yaml"]) == 0
+    for name, weight in read_weights("run/final").items():
+        np.testing.assert_allclose(weight, whole.pop(name), atol=1e-7)
+    assert not whole
+    os.truncate("run/checkpoints/step-2/critic/rank-0.safetensors", 1000)
+    assert main(["train", "run/config.yaml", "train.steps=3"]) == 2
+    assert "no whole checkpoint: run/checkpoints/step-2/critic/rank-0.safetensors" in capsys.readouterr().err

@@ -75,6 +75,41 @@ def test_a_resume_leaves_the_files_of_an_unbroken_run(tmp_path, crashed_after, r
     assert files(tmp_path / "broken") == files(tmp_path / "unbroken")
 
 
+@pytest.mark.parametrize(
+    "respell",
+    [
+        lambda text: text.replace(b"\n", b"\n\n"),
+        lambda text: b"\xef\xbb\xbf" + text.replace(b"\n", b"\r\n"),
+        lambda text: b" \n" + text.rstrip(),
+    ],
+    ids=["blank lines", "BOM and CRLF", "no last line break"],
+)
+@pytest.mark.parametrize("crashed_after", [2, 3])
+def test_records_that_an_editor_has_saved_lose_no_row(respell, crashed_after, tmp_path):
+    with monitor(tmp_path / "unbroken") as one:
+        run(one, range(5))
+    with monitor(tmp_path / "edited") as one:
+        run(one, range(crashed_after + 1))
+    for file in (tmp_path / "edited").glob("*.jsonl"):
+        file.write_bytes(respell(file.read_bytes()))
+    with monitor(tmp_path / "edited", resumed_step=2) as one:
+        run(one, [3, 4])
+    assert files(tmp_path / "edited") == files(tmp_path / "unbroken")
+
+
+def test_a_damaged_row_is_set_aside_and_costs_no_other(tmp_path, capsys):
+    with monitor(tmp_path) as one:
+        run(one, range(4))
+    file = tmp_path / "metrics.jsonl"
+    file.write_bytes(file.read_bytes().replace(b'{"step": 1', b'\xff"step": 1'))
+    with log_to(None), monitor(tmp_path, resumed_step=3) as one:
+        one.warn_of_missing_steps(3, branched=False)
+        run(one, [4])
+    assert [row["step"] for row in rows(file)] == [0, 2, 3, 4]
+    assert (tmp_path / "metrics.jsonl.damaged").read_bytes() == b'\xff"step": 1, "reward/mean": 0.1}\n'
+    assert "metrics.jsonl has lost the figures of step 1." in capsys.readouterr().err
+
+
 def test_a_fresh_start_drops_everything(tmp_path):
     with monitor(tmp_path) as one:
         run(one, range(5))

@@ -67,5 +67,19 @@ def test_a_resume_selects_the_same(tmp_path, answering_model):
 
 
 def test_keeping_nothing_is_an_error(tmp_path, answering_model):
-    with pytest.raises(UserError, match="kept no response"):
-        train(selecting(tmp_path, answering_model, selection={"min_reward": 2}))
+    for _ in "first", "repeated":
+        with pytest.raises(UserError, match="kept no response"):
+            train(selecting(tmp_path, answering_model, selection={"min_reward": 2}))
+
+
+def test_a_selection_that_has_lost_or_changed_rows_is_refused(tmp_path, answering_model):
+    config = selecting(tmp_path, answering_model, train={"steps": 2})
+    file = train(config) / "selected.jsonl"
+    whole = file.read_bytes()
+    for damaged in None, b"", whole.partition(b"\n")[2], whole.replace(b'"7"', b'"6"', 1), bytes(len(whole)):
+        file.unlink() if damaged is None else file.write_bytes(damaged)
+        for steps in 2, 3:
+            with pytest.raises(UserError, match=r"selected\.jsonl"):
+                train(config, f"train.steps={steps}")
+    file.write_bytes(whole.replace(b"\n", b"\r\n\r\n"))
+    assert (train(config, "train.steps=3") / "selected.jsonl").read_bytes().startswith(whole)

@@ -8,7 +8,7 @@ import sys
 import numpy as np
 import pytest
 
-from paddle_rl import Trainer, UserError, load_config
+from paddle_rl import RunStopped, Trainer, UserError, load_config
 from paddle_rl.cli.main import main
 from paddle_rl.training.inputs import Inputs
 from tests.models.numpy_model import numpy_values
@@ -100,6 +100,21 @@ def test_a_pipeline_killed_in_its_second_stage_resumes_there(tmp_path, answering
     assert steps == [(2, True), (3, True), (1, False), (2, False)]
     for stage in stages:
         assert_identical_runs(run / stage["name"], unbroken / stage["name"])
+
+
+@pytest.mark.parametrize("ends_early", [False, True])
+def test_a_signal_in_a_stages_last_step_stops_the_pipeline(ends_early, tmp_path, answering_model):
+    def terminate(step, metrics):
+        if step == 2 - ends_early:
+            os.kill(os.getpid(), signal.SIGTERM)
+            return ends_early
+
+    config = pipeline(tmp_path, answering_model, SFT, {"name": "again"})
+    with pytest.raises(RunStopped, match="SIGTERM") as stop:
+        train(config, callbacks=[terminate])
+    assert stop.value.exit_status == 143
+    assert (tmp_path / "sft/final").exists()
+    assert not (tmp_path / "again").exists()
 
 
 def test_an_evaluation_is_repeated_only_when_its_settings_or_its_model_changed(tmp_path, answering_model):

@@ -4,6 +4,7 @@ import json
 import shutil
 import subprocess
 import sys
+from dataclasses import replace
 
 import numpy as np
 import paddle
@@ -15,7 +16,10 @@ from paddle_rl.config.reference import render
 from paddle_rl.config.train import BestConfig
 from paddle_rl.parallel.storage import host_view
 from paddle_rl.rollout import Engine
+from paddle_rl.training.agreement import check_agreement
+from paddle_rl.training.checkpoint import Checkpoint, write_state
 from paddle_rl.training.progress import Best
+from tests.support.episodes import episode
 from tests.support.runs import (
     ROOT,
     ROWS,
@@ -63,7 +67,7 @@ def test_a_run_writes_the_promised_files(job):
     assert {"prompt", "response"} <= samples[0].keys()
     assert "Device cpu, dtype float32" in (run / "train.log").read_text()
     assert list(run.glob("visualdl/*"))
-    assert json.loads((run / "checkpoints/step-3/state.json").read_text())["format_version"] == 1
+    assert json.loads((run / "checkpoints/step-3/state.json").read_text())["format_version"] == 2
     assert {"config.json", "tokenizer.json", "model.safetensors"} <= {path.name for path in (run / "final").iterdir()}
 
 
@@ -188,9 +192,9 @@ def test_weights_only_checkpoints_are_smaller_and_resume_with_a_notice(job):
 @pytest.mark.parametrize(
     ("damage", "message"),
     [
-        (lambda path: (path / "actor/rank-0.json").unlink(), "incomplete"),
-        (lambda path: (path / "actor/rank-0.safetensors").write_bytes(b"torn"), "cannot be read"),
-        (lambda path: (path / "state.json").write_text('{"format_version": 2}'), "Upgrade"),
+        (lambda path: (path / "actor/rank-0.json").unlink(), "rank-0.json is missing"),
+        (lambda path: (path / "actor/rank-0.safetensors").write_bytes(b"torn"), "rank-0.safetensors has 4 bytes"),
+        (lambda path: (path / "state.json").write_text('{"format_version": 3}'), "Upgrade"),
     ],
 )
 def test_a_damaged_checkpoint_is_named(job, damage, message):
@@ -244,9 +248,23 @@ def test_a_sampler_with_other_weights_stops_the_run(job, changes, monkeypatch):
     assert_identical_runs(train(job(**changes)), train(job("unbroken", **changes)))
 
 
-def test_the_gap_bound_can_be_set(job):
-    with pytest.raises(RunStopped, match="bound of 1e-12"):
-        train(job(train={"max_logprob_gap": 1e-12}))
+@pytest.mark.parametrize(("key", "statistic"), [("max_logprob_gap", "largest"), ("max_mean_logprob_gap", "mean")])
+def test_the_gap_bound_can_be_set(job, key, statistic):
+    with pytest.raises(RunStopped, match=rf"the {statistic} gap.*bound of 1e-12.*raise train\.{key} above"):
+        train(job(train={key: 1e-12}))
+
+
+@pytest.mark.parametrize(("dtype", "key"), [("bfloat16", "max_mean_logprob_gap"), ("float32", "max_logprob_gap")])
+def test_following_the_advice_loosens_the_check_that_failed(job, dtype, key):
+    one = episode(1.0)
+    gaps = np.array([0.1, 0.1, 0.1, 0.9], np.float32)
+    one.sample = replace(one.sample, logprobs=np.zeros(4, np.float32), train_mask=np.ones(4, bool))
+    one.old_logprobs = -gaps
+    with pytest.raises(RunStopped, match=rf"raise train\.{key} above") as stop:
+        check_agreement([one], load_config(job()), dtype)
+    advised = float(str(stop.value).rpartition(" ")[2].rstrip("."))
+    assert advised == (0.3 if dtype == "bfloat16" else 0.9)
+    assert check_agreement([one], load_config(job(train={key: advised * 1.01})), dtype) == pytest.approx(0.9)
 
 
 def test_running_out_of_memory_names_the_phase_and_a_setting(job, monkeypatch):
@@ -349,13 +367,12 @@ def test_repeating_a_stopped_command_that_overwrites_deletes_nothing(job, tmp_pa
     config = job(overwrite=True, train={"save_every": 1})
     with pytest.raises(KeyError):
         Trainer(load_config(config), callbacks=[crash]).train()
-    with pytest.raises(UserError, match=r"stopped at step 1.*overwrite=false"):
+    with pytest.raises(UserError, match=r"stopped at step 2.*overwrite=false"):
         train(config)
-    saved_state = tmp_path / "run/checkpoints/step-1/state.json"
-    state = json.loads(saved_state.read_text())
-    del state["config"]["parallel"]["stall_seconds"]  # as a release wrote it that lacked the key
-    saved_state.write_text(json.dumps(state))
-    with pytest.raises(UserError, match="stopped at step 1"):
+    checkpoint = Checkpoint(tmp_path / "run/checkpoints/step-2")
+    del checkpoint.state["config"]["parallel"]["stall_seconds"]  # as a release wrote it that lacked the key
+    write_state(checkpoint.path, checkpoint.state)
+    with pytest.raises(UserError, match="stopped at step 2"):
         train(config)
     assert "Continuing from" in (train(config, "overwrite=false") / "train.log").read_text()
     assert_identical_runs(train(config), train(job("unbroken")))  # a finished run is replaced

@@ -3,6 +3,7 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Any
 
 from paddle_rl.batch.records import Prompt
 from paddle_rl.monitoring import Monitor
@@ -29,11 +30,16 @@ class Method:
     def __init__(self, context: Context) -> None:
         self.inputs, self.config, self.roles = context.inputs, context.inputs.config, context.roles
         self.phases, self.monitor, self.folder = context.phases, context.monitor, context.folder
+        self.world = context.roles.actor.mesh.world
 
     def step(self, step: int) -> dict[str, float]:
         return {}
 
     def evaluate(self, step: int, name: str, prompts: Sequence[Prompt]) -> dict[str, float]:
+        return {}
+
+    def records(self) -> dict[str, Any]:
+        """What a checkpoint must know of the method's own files, to tell whether they are whole."""
         return {}
 
     def sync(self) -> None:

@@ -3,17 +3,17 @@
 import logging
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
-from functools import partial
 from typing import Any
 
 from paddle_rl.batch.records import Episode, Prompt
-from paddle_rl.errors import UserError
-from paddle_rl.monitoring.files import StepFile
+from paddle_rl.monitoring.files import StepFile, read_rows
 from paddle_rl.rollout import Request
 from paddle_rl.training.checkpoint import write_json
 from paddle_rl.training.evaluation import evaluation_metrics, length_metrics, score_metrics
 from paddle_rl.training.methods.base import Context, Method, evaluation_prefix
 from paddle_rl.training.sampling import EpisodeMaker, StepSampler
+from paddle_rl.training.selection import SELECTION_FILE, tally
+from paddle_rl.training.stopping import agreeing
 
 logger = logging.getLogger(__name__)
 
@@ -27,11 +27,14 @@ class Generating(Method):
     def sampler(self, step: int) -> StepSampler:
         inputs = self.inputs
         inputs.scorer.begin_step()
-        take = partial(inputs.prompts.train.take, step=step, total_steps=inputs.steps)
+
+        def take(count: int) -> list[Prompt]:
+            with agreeing(self.world):
+                return inputs.prompts.train.take(count, step=step, total_steps=inputs.steps)
+
         return StepSampler(self.maker, self.config.rollout, inputs.scorer, take, (self.config.seed, inputs.stage, step))
 
     def record_drawn(self, step: int, drawn: Sequence[Episode], sampler: StepSampler) -> dict[str, float]:
-        """Call last, when the step can no longer be abandoned."""
         self.inputs.prompts.train.observe(drawn)
         if self.monitor:
             self.monitor.record_samples(step, drawn)
@@ -44,10 +47,11 @@ class Generating(Method):
         requests = [Request(prompt, place, samples, key) for place, prompt in enumerate(prompts)]
         sampling, scorer = wanted.sampling(self.config.rollout), self.inputs.eval_scorer
         episodes = self.maker.make(requests, sampling, scorer, greedy=wanted.samples is None, training=False)
-        if self.monitor:
-            self.monitor.record_evaluation(step, name, episodes)
         pass_at = sorted({*wanted.pass_at, wanted.samples}) if wanted.samples else []
-        return evaluation_metrics(episodes, evaluation_prefix(name), pass_at)
+        with agreeing(self.world):
+            if self.monitor:
+                self.monitor.record_evaluation(step, name, episodes)
+            return evaluation_metrics(episodes, evaluation_prefix(name), pass_at)
 
 
 class Evaluation(Generating):
@@ -107,8 +111,9 @@ class RejectionSampling(Generating):
 
     def __init__(self, context: Context) -> None:
         super().__init__(context)
-        self._path = self.folder / "selected.jsonl"
-        self._file = StepFile(self._path, context.resumed_step) if self.monitor else None
+        path = self.folder / SELECTION_FILE
+        self._file = StepFile(path, context.resumed_step) if self.monitor else None
+        self._tally = tally(read_rows(path) if self._file else ())
 
     def step(self, step: int) -> dict[str, float]:
         sampler, rollout = self.sampler(step), self.config.rollout
@@ -116,10 +121,16 @@ class RejectionSampling(Generating):
             dict.fromkeys(sampler.new_groups(rollout.prompts_per_step), range(rollout.samples_per_prompt))
         )
         chosen = self._choose(drawn)
-        if self._file:
-            self._file.append(self._row(step, episode) for group in chosen for episode in group)
         metrics = {"selection/kept": sum(map(len, chosen)), "selection/prompts": len(chosen) / rollout.prompts_per_step}
-        return self.record_drawn(step, drawn, sampler) | metrics
+        with agreeing(self.world):
+            if self._file:
+                rows = [self._row(step, episode) for group in chosen for episode in group]
+                self._file.append(rows)
+                self._tally = tally(rows, self._tally)
+            return self.record_drawn(step, drawn, sampler) | metrics
+
+    def records(self) -> dict[str, Any]:
+        return {SELECTION_FILE: self._tally}
 
     def evaluate(self, step: int, name: str, prompts: Sequence[Prompt]) -> dict[str, float]:
         """`holdout` only keeps rows out here: the model does not change."""
@@ -153,15 +164,6 @@ class RejectionSampling(Generating):
         super().sync()
         if self._file:
             self._file.sync()
-
-    def finish(self, metrics: Mapping[str, float]) -> None:
-        if self._file and not self._path.stat().st_size:
-            raise UserError(
-                f"Rejection sampling kept no response; samples.jsonl in {self.folder} shows some. Raise "
-                "rollout.samples_per_prompt or rollout.max_new_tokens, or lower selection.min_reward, and run it "
-                "again with 'overwrite'."
-            )
-        logger.info("The selected responses are in %s", self._path)
 
     def close(self) -> None:
         if self._file:

@@ -1,6 +1,7 @@
 """The RL step: sample, score, weigh, update."""
 
 from paddle_rl.training.methods.generating import Generating
+from paddle_rl.training.stopping import agreeing
 from paddle_rl.training.update import Update, continuations
 
 
@@ -22,9 +23,12 @@ class ReinforcementLearning(Generating):
                 values = roles.critic.per_token(continuations(episodes), "values")
             for episode, own in zip(episodes, values, strict=True):
                 episode.values = own
-        weighed = algorithm.weigh(episodes, step)
+        # Whatever can fail on the host comes before the update, while the last step can still be saved.
+        with agreeing(self.world):
+            weighed = algorithm.weigh(episodes, step)
+            drawn = self.record_drawn(step, collected.drawn, sampler)
 
         update = Update(self.config, roles, algorithm, self.phases, step, self.inputs.steps)
         updated = update.run(weighed.episodes, collected.drawn)
 
-        return self.record_drawn(step, collected.drawn, sampler) | collected.metrics | weighed.metrics | updated
+        return drawn | collected.metrics | weighed.metrics | updated
