@@ -66,6 +66,15 @@ def describe_exception(error: BaseException) -> str:
     return f"{type(error).__name__}: {str(error)[:300]}{place}"
 
 
+def format_traceback(error: BaseException) -> str:
+    """From the user's first frame on, with the errors that led to this one. A long one loses its middle."""
+    frames = error.__traceback__
+    while frames and frames.tb_next and frames.tb_frame.f_code.co_filename.startswith(str(Path(__file__).parent)):
+        frames = frames.tb_next
+    text = "".join(part[:2000] for part in traceback.format_exception(type(error), error, frames))
+    return text if len(text) <= 12_000 else f"{text[:4000]}\n…\n{text[-8000:]}"
+
+
 def code_digests(specs: Iterable[str | Callable[..., Any]]) -> dict[str, str]:
     """A digest of each of the user's own files and functions behind these, by a name that does not hold its folder."""
     files: Sources = {}
@@ -123,14 +132,8 @@ def _sources_of(source: str) -> Sources:
 
 
 def _import(source: str) -> ModuleType:
-    sources, known = _sources_of(source), set(sys.modules)
-    module = _run_file(Path(source).expanduser().resolve()) if _is_file(source) else importlib.import_module(source)
-    for name in sorted(set(sys.modules) - known) if sources else ():  # imports that the source does not spell out
-        spec = inspect.getattr_static(sys.modules[name], "__spec__", None)
-        path = Path(spec.origin if spec and spec.has_location else "")
-        if user_sources.is_own(path) and path.resolve() not in sources and len(sources) < user_sources.MAX_FILES:
-            sources |= user_sources.read_with_imports(path.resolve(), user_sources.name_of(name, path))
-    return module
+    with user_sources.recording(_sources_of(source)):
+        return _run_file(Path(source).expanduser().resolve()) if _is_file(source) else importlib.import_module(source)
 
 
 def _run_file(path: Path) -> ModuleType:

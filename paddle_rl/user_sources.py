@@ -4,6 +4,7 @@ import ast
 import sys
 import sysconfig
 from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from importlib.machinery import ModuleSpec, PathFinder, SourceFileLoader
 from pathlib import Path
 from types import CodeType, ModuleType
@@ -20,6 +21,7 @@ class Source(NamedTuple):
 
 Sources = dict[Path, Source]
 _copies: Sources = {}
+_recordings: list[Sources] = []
 
 
 def is_own(path: Path) -> bool:
@@ -66,6 +68,16 @@ def keep(sources: Mapping[Path, Source]) -> None:
         sys.meta_path.insert(sys.meta_path.index(PathFinder), _Finder)
 
 
+@contextmanager
+def recording(sources: Sources) -> Iterator[None]:
+    """Adds to `sources` what is imported in ways that the source does not spell out, as after a change to sys.path."""
+    _recordings.append(sources)
+    try:
+        yield
+    finally:
+        _recordings.pop()
+
+
 def forget(sources: Sources) -> None:
     """The next import of each reads the disk again."""
     for path in sources:
@@ -104,12 +116,15 @@ class _Finder:
     @staticmethod
     def find_spec(name: str, path: Sequence[str] | None, target: ModuleType | None = None) -> ModuleSpec | None:
         last = name.rpartition(".")[2]
-        if not any(last in file.parts[-2:] or last == file.stem for file in list(_copies)):
+        if not _recordings and not any(last in (file.stem, file.parent.name) for file in list(_copies)):
             return None
         spec = PathFinder.find_spec(name, path)
-        if spec is None or spec.origin is None or Path(spec.origin).resolve() not in _copies:
+        if spec is None or spec.origin is None or target is not None:  # importlib.reload asks for the disk's version
             return None
-        if target is not None:  # importlib.reload asks for the disk's version
+        file = Path(spec.origin)
+        if _recordings and 0 < len(sources := _recordings[-1]) < MAX_FILES and is_own(file):
+            sources |= read_with_imports(file.resolve(), name_of(name, file))
+        if file.resolve() not in _copies:
             return None
         spec.loader = _Loader(name, spec.origin)
         return spec

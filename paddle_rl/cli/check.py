@@ -1,4 +1,4 @@
-"""Validate a config, its data and its rewards, and estimate its memory, without loading any weight."""
+"""Validate a config and its data, try its rewards, and estimate its memory, without loading any weight."""
 
 import argparse
 

@@ -13,6 +13,7 @@ import numpy as np
 from paddle_rl.batch.records import Message, Prompt, Sample, Verdict
 from paddle_rl.errors import UserError
 from paddle_rl.rewards.pool import CallFailed
+from paddle_rl.rewards.reasoning import opened_by
 
 MISSING = object()
 _ONE_ID = np.zeros(1, np.int64)
@@ -31,6 +32,9 @@ class Attempt:
     token_ids: np.ndarray | None = None  # a request has none
     level: str | None = None
     columns: Mapping[str, Any] = field(default_factory=dict)
+
+    def __post_init__(self) -> None:
+        self.prefill = self.prefill or opened_by(self.prompt)
 
     @classmethod
     def of(cls, sample: Sample, pad_token: str = "") -> "Attempt":
@@ -78,6 +82,19 @@ class Attempt:
         return value
 
 
+@dataclass(frozen=True)
+class Failure(Verdict):
+    """The verdict of a reward that raised."""
+
+    traceback: str = ""
+
+
+def failed(error: CallFailed | UserError) -> Verdict:
+    if isinstance(error, CallFailed) and error.traceback:
+        return Failure(error=str(error), traceback=error.traceback)
+    return Verdict(error=str(error))
+
+
 class Reward(ABC):
     """All methods run on one event loop, which they must not block for long."""
 
@@ -109,7 +126,7 @@ async def each(judge: Callable[[Attempt], Awaitable[Verdict]], attempts: Sequenc
         try:
             return await judge(attempt)
         except (CallFailed, UserError) as error:
-            return Verdict(error=str(error))
+            return failed(error)
 
     return await asyncio.gather(*map(one, attempts))
 

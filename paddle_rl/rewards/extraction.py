@@ -3,14 +3,11 @@
 import re
 from typing import NamedTuple
 
+from paddle_rl.rewards.reasoning import conclusion
+
 _BOX = re.compile(r"\\(?:boxed|fbox)")
 _BOX_OR_BRACE = re.compile(r"\\(?:boxed|fbox)\s{0,3}\{|\\.|[{}]", re.DOTALL)
 _UNBRACED_BOX = re.compile(r"\\boxed ([^\s${}]{1,100})")
-_STATEMENT = re.compile(
-    r"(?:answer\b[*_]{0,2}(?: is\b| ?[:：=])|答案[是为:：])[\s:：*_]{0,20}|#### {0,3}(?=\S)", re.IGNORECASE
-)
-_HEADING = re.compile(r"#+ *(?:\d+[.)] +)?\**[A-Za-z]{2}")
-_STATEMENT_LENGTH = 1000
 
 
 class Found(NamedTuple):
@@ -58,15 +55,8 @@ def last_tagged(text: str, tag: str = "answer") -> Found | None:
     return Found(start, start + len(tag) + 2 + len(body) + len(closing), body.strip())
 
 
-def last_statement(text: str) -> Found | None:
-    """What follows the last "answer is", "Answer:" or "####" (but not a heading), as far as an answer could reach."""
-    for match in reversed(list(_STATEMENT.finditer(text))):
-        if not _HEADING.match(text, match.start(), match.start() + 40):
-            return Found(match.start(), match.end(), text[match.end() : match.end() + _STATEMENT_LENGTH])
-    return None
-
-
 def answer_or_reply(text: str) -> str:
     """The text in answer tags, or else all that follows the reasoning."""
+    text = conclusion(text)
     tagged = last_tagged(text)
-    return tagged.text if tagged else text.rpartition("</think>")[2].strip()
+    return tagged.text if tagged else text.strip()

@@ -10,12 +10,13 @@ from paddle_rl.batch.records import Verdict
 from paddle_rl.config.rewards import PythonRewardConfig
 from paddle_rl.errors import UserError, did_you_mean
 from paddle_rl.rewards import function_calls
-from paddle_rl.rewards.base import MISSING, Attempt, Reward
+from paddle_rl.rewards.base import MISSING, Attempt, Reward, failed
 from paddle_rl.rewards.function_calls import Fields, read_results
 from paddle_rl.rewards.pool import CallFailed, Limits, WorkerPool, in_thread
-from paddle_rl.user_code import describe_exception, load_object, loaded_code
+from paddle_rl.user_code import load_object, loaded_code
 
 ASYNC_CALLS = 32
+Outcome = list[Fields] | CallFailed
 
 
 class FunctionReward(Reward):
@@ -51,7 +52,7 @@ class FunctionReward(Reward):
         self._keywords([attempt])
 
     async def probe(self, attempts: Sequence[Attempt]) -> None:
-        # The function is not called: it may cost money, or fairly refuse a reply that no model wrote.
+        # Only `check` calls the function: it may cost money, keep state, or fairly refuse a reply that no model wrote.
         for attempt in attempts:
             self._keywords([attempt])
         if self._pool:
@@ -68,32 +69,37 @@ class FunctionReward(Reward):
             async with self._slots:
                 results = await (self._pool.call if self._pool else self._call_here)(keywords, count)
         except (CallFailed, UserError) as error:
-            return [Verdict(error=str(error))] * len(attempts)
+            return [failed(error)] * len(attempts)
         return [Verdict(**fields) for fields in results]
 
     async def _call_here(self, keywords: dict[str, Any], count: int | None) -> list[Fields]:
         keywords = copy.deepcopy(keywords)  # the function must not be able to change the data
-
-        async def call() -> list[Fields]:
-            try:
-                if self._is_async:
-                    return read_results(await self._function(**keywords), count)
-                return await in_thread(self._call_directly, keywords, count)
-            except CallFailed:
-                raise
-            except (Exception, SystemExit) as error:
-                raise CallFailed(describe_exception(error)) from error
-
+        if self._is_async:  # in a task of its own, so that the function's cancellation is not taken for ours
+            call: asyncio.Future[Outcome] = asyncio.ensure_future(self._await_function(keywords, count))
+        else:
+            call = in_thread(self._call_function, keywords, count)
         try:
-            return await asyncio.wait_for(call(), self._config.timeout)
-        except asyncio.TimeoutError:
-            raise CallFailed(f"no result within {self._config.timeout:g} s") from None
+            done, _ = await asyncio.wait([call], timeout=self._config.timeout)
+        finally:
+            call.cancel()
+        if not done:
+            raise CallFailed(f"no result within {self._config.timeout:g} s")
+        outcome = CallFailed("the function cancelled its own task") if call.cancelled() else call.result()
+        if isinstance(outcome, CallFailed):
+            raise outcome
+        return outcome
 
-    def _call_directly(self, keywords: dict[str, Any], count: int | None) -> list[Fields]:
+    async def _await_function(self, keywords: dict[str, Any], count: int | None) -> Outcome:
+        try:
+            return read_results(await self._function(**keywords), count)
+        except BaseException as error:
+            return CallFailed.by(error)
+
+    def _call_function(self, keywords: dict[str, Any], count: int | None) -> Outcome:
         try:
             return read_results(self._function(**keywords), count)
-        except (Exception, SystemExit) as error:  # here, because a future cannot carry a StopIteration
-            raise CallFailed(describe_exception(error)) from error
+        except BaseException as error:
+            return CallFailed.by(error)
 
     def _keywords(self, attempts: Sequence[Attempt]) -> dict[str, Any]:
         offered = _verl_keywords(attempts[0]) if self._one_at_a_time else _trl_keywords(attempts)

@@ -1,6 +1,7 @@
 """The final number of a reply against the label's."""
 
 import re
+from collections import deque
 from fractions import Fraction
 from functools import lru_cache
 
@@ -9,13 +10,22 @@ from paddle_rl.config.rewards import Gsm8kRewardConfig
 from paddle_rl.errors import UserError
 from paddle_rl.rewards.base import Attempt, excerpt, right_or_wrong
 from paddle_rl.rewards.extraction import last_box, last_tagged
+from paddle_rl.rewards.notation import states_a_value, with_e_notation
+from paddle_rl.rewards.reasoning import conclusion
+from paddle_rl.rewards.statements import STATEMENT_LENGTH, STATEMENTS_READ, read_statement, statements
 
 # A dash after a letter, digit or bracket is a hyphen or a subtraction, not a sign.
 _NUMBER = (
     r"(?:(?<![A-Za-z0-9)\]-])[-−](?:\\?[$€£¥])?)?"
-    r"(?:(?:\d{1,3}(?:,\d{3})+(?!\d)|\d+)(?:\.\d+)?|(?<![\w.])\.\d+)(?:/\d+)?"
+    r"(?:(?:\d{1,3}(?:,\d{3})+(?!\d)|\d+)(?:\.\d+)?|(?<![\w.])\.\d+)(?:/\d+|[eE][-+−]?\d{1,3}(?!\d))?"
 )
 _ANY_NUMBER = re.compile(_NUMBER)
+_RESULT = re.compile(
+    r"(?:\\[(\[]|\\?[$€£¥]|[ (])*(?:[A-Za-z] ?= ?)?"
+    rf"(?:-?\d(?:[\d $%()+*/×÷x=−-]|[.,]\d|\\times|\\cdot|\\div){{1,200}}= ?\$?)?({_NUMBER})"
+)
+_NUMBERED_HEADING = re.compile(r"#+ *\**\d{1,2}[.)] +\**[A-Za-z][^\n.]*\n\D*\d")
+_UNIT_POWER = re.compile(r"(?<=[a-z}])\^\{?[23]\}?(?! ?[-+=/}\d])")
 _DIGIT = re.compile(r"\d")
 _LATEX_COMMA = re.compile(r"(?<=\d)(?:\{,\}|,\\!|\\,)(?=\d{3})")
 _LATEX_FRACTION = re.compile(r"\\[dt]?frac\{(\d{1,50})\}\{(\d{1,50})\}")
@@ -25,31 +35,62 @@ _MAX_DIGITS = 100
 
 def gsm8k(config: Gsm8kRewardConfig, attempt: Attempt) -> Verdict:
     expected = _label_value(attempt.required_label(), config.marker)
-    text = _plain(attempt.reply)
+    text = _plain(conclusion(attempt.reply))
     answer = _marked_number(text, config.marker, strict=config.strict)
     marked = answer is not None
     if not marked and not config.strict:
-        answer = _last_number(text)
+        answer = _stated_number(text) or _last_number(text)
     return right_or_wrong(answer is not None and _value(answer) == expected, well_formed=marked)
 
 
 def _plain(text: str) -> str:
-    return _LATEX_FRACTION.sub(r"\1/\2", _LATEX_COMMA.sub(",", text)) if "\\" in text or "{" in text else text
+    if "\\" in text or "{" in text:
+        text = _LATEX_FRACTION.sub(r"\1/\2", _LATEX_COMMA.sub(",", text))
+    return _UNIT_POWER.sub("", with_e_notation(text)) if "^" in text else text
 
 
 @lru_cache
 def _after(marker: str) -> re.Pattern[str]:
-    return re.compile(rf"{re.escape(marker)}(?:[\s:*_$€£¥\\(\[{{<]|boxed){{0,20}}({_NUMBER})")
+    return re.compile(rf"{re.escape(marker)}(?:[\s:*_`$€£¥\\(\[{{<]|boxed|text(?:bf)?){{0,20}}({_NUMBER})")
 
 
 def _marked_number(text: str, marker: str, *, strict: bool) -> str | None:
     """The number in whichever mark comes last. An enclosure that holds none is an answer too, and a wrong one."""
-    candidates = [(match.start(), match[1]) for match in _after(marker).finditer(text)]
+    candidates = []
+    for match in reversed(deque(_after(marker).finditer(text), maxlen=STATEMENTS_READ)):
+        if not _NUMBERED_HEADING.match(text, match.start(), match.start() + STATEMENT_LENGTH):
+            candidates.append((match.start(), _result(text[match.start(1) : match.start(1) + STATEMENT_LENGTH])))
+            break
+    start = text.rfind(marker)
+    if start > (candidates[0][0] if candidates else -1):  # with words before its number
+        rest = text[start + len(marker) : start + STATEMENT_LENGTH]
+        line, _, below = rest.strip().partition("\n")
+        is_heading = marker.startswith("#") and below and "answer" not in line.lower()
+        if not is_heading and (value := read_statement(rest, start, announces=True).value):
+            candidates += [(start, number)] if (number := _result(value)) else []
     for found in () if strict else (last_box(text), last_tagged(text)):
         if found:
-            number = _ANY_NUMBER.search(found.text.rpartition("=")[2])
-            candidates.append((found.start, number[0] if number else ""))
+            candidates.append((found.start, _enclosed_number(found.text)))
     return max(candidates)[1] if candidates else None
+
+
+def _enclosed_number(text: str) -> str:
+    if not states_a_value(text[-STATEMENT_LENGTH:]):
+        return ""
+    text = text.rpartition("=")[2]
+    number = _ANY_NUMBER.search(read_statement(text[:STATEMENT_LENGTH], 0, announces=True).value or text)
+    return number[0] if number else ""
+
+
+def _stated_number(text: str) -> str | None:
+    values = (_result(one.value) for one in statements(text) if one.value and not one.remark)
+    return next(filter(None, values), None)
+
+
+def _result(text: str) -> str:
+    """The number with which `text` starts, or the result of the sum with which it starts."""
+    match = _RESULT.match(text)
+    return match[1] if match else ""
 
 
 def _last_number(text: str) -> str | None:

@@ -36,6 +36,13 @@ class BadReply(Exception):
         self.wait = wait
 
 
+class FinalReply(BadReply):
+    """The server works, and would answer this request in the same way again."""
+
+    def __init__(self, cause: str) -> None:
+        super().__init__(cause, math.inf)
+
+
 def read_token(variable: str | None, key: str) -> str | None:
     if variable is None:
         return None
@@ -67,6 +74,8 @@ class JsonClient:
                 for url in self._in_order():
                     try:
                         result = await self._request(url, content, read)
+                    except FinalReply as failure:
+                        raise CallFailed(f"{url}: {failure}") from None
                     except BadReply as failure:
                         failures[url] = failure
                         self._shunned_until[url] = time.monotonic() + SHUN_SECONDS
@@ -112,6 +121,8 @@ class JsonClient:
         )
         results = [result for result in await asyncio.gather(*map(ask, self._urls)) if result is not None]
         notice.cancel()
+        if not results and all(isinstance(failure, FinalReply) for failure in failures.values()):
+            raise UserError(f"{self._describe(failures)}.")
         if not results:
             raise UserError(f"{self._describe(failures)}. Check that the server is running, and the reward's settings.")
         if failures:

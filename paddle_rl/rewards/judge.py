@@ -2,7 +2,6 @@
 
 import json
 import logging
-import re
 from collections.abc import Sequence
 from functools import partial
 from pathlib import Path
@@ -11,8 +10,9 @@ from urllib.parse import urlsplit
 
 from paddle_rl.batch.records import Verdict
 from paddle_rl.config.rewards import JudgeRewardConfig
-from paddle_rl.rewards.base import Attempt, Reward, each, excerpt, is_finite_number
+from paddle_rl.rewards.base import Attempt, Reward, each, is_finite_number
 from paddle_rl.rewards.http import BadReply, JsonClient
+from paddle_rl.rewards.judgement import message_text, read_ratings
 
 logger = logging.getLogger(__name__)
 
@@ -36,7 +36,6 @@ Rate the response on each criterion with a whole number from 1 (very poor) to {s
 
 Reply with one JSON object and nothing else. It has a key for each criterion, whose value is \
 {{"rationale": "one sentence", "rating": number}}."""
-_FENCED = re.compile(r"```(?:json)?(.*)```", re.DOTALL)
 
 
 class JudgeReward(Reward):
@@ -83,8 +82,8 @@ class JudgeReward(Reward):
         spent.update({name: spent.get(name, 0) + count for name, count in tokens.items()})
         entry = {"prompt": attempt.content, "response": attempt.reply, **tokens}
         try:
-            entry["judgement"] = judgement = _message(reply)
-            ratings = self._ratings(judgement)
+            entry["judgement"] = judgement = message_text(reply)
+            ratings = read_ratings(judgement, self._rubric, self._config.scale, attempt.reply)
         except BadReply as error:
             self._log({**entry, "error": str(error)})
             raise
@@ -93,26 +92,6 @@ class JudgeReward(Reward):
             value = self._config.bonus
         self._log({**entry, "ratings": ratings, "reward": value})
         return Verdict(value, metrics={**ratings, **spent})
-
-    def _ratings(self, judgement: str) -> dict[str, float]:
-        fenced = _FENCED.fullmatch(text := judgement.strip())
-        try:
-            given = json.loads(fenced[1] if fenced else text)
-        except (ValueError, RecursionError):
-            given = None
-        if not isinstance(given, dict):
-            raise BadReply(f"the judgement is not a JSON object: {excerpt(judgement)}")
-        given = {name.lower(): value for name, value in given.items()}
-        ratings = {}
-        for name in self._rubric:
-            rating: Any = given.get(name.lower())
-            rating = rating.get("rating") if isinstance(rating, dict) else rating
-            if isinstance(rating, bool) or rating not in range(1, self._config.scale + 1):
-                raise BadReply(
-                    f"'{name}' is rated {excerpt(rating)}, not a whole number from 1 to {self._config.scale}"
-                )
-            ratings[name] = float(rating)
-        return ratings
 
     def _log(self, entry: dict[str, Any]) -> None:
         if self._log_file is None:
@@ -132,10 +111,3 @@ class JudgeReward(Reward):
 def _completions_url(base: str) -> str:
     parts = urlsplit(base)
     return parts._replace(path=parts.path.rstrip("/").removesuffix("/chat/completions") + "/chat/completions").geturl()
-
-
-def _message(reply: dict[str, Any]) -> str:
-    match reply:
-        case {"choices": [{"message": {"content": str(content)}}, *_]}:
-            return content
-    raise BadReply(f"the reply is not a chat completion: {excerpt(reply)}")

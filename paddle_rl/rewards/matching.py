@@ -9,11 +9,17 @@ from paddle_rl.config.rewards import ExactMatchRewardConfig, PlainRuleConfig, Re
 from paddle_rl.errors import UserError
 from paddle_rl.rewards import pattern_search
 from paddle_rl.rewards.base import Attempt, Reward, each, excerpt, right_or_wrong
-from paddle_rl.rewards.extraction import answer_or_reply, last_box, last_statement
+from paddle_rl.rewards.extraction import answer_or_reply, last_box
 from paddle_rl.rewards.pool import Limits, TooCostly, WorkerPool
+from paddle_rl.rewards.reasoning import conclusion
+from paddle_rl.rewards.statements import statements
 
-_DECORATION = re.compile(r"\\(?:text|textbf|mathrm|mathbf)|\\[()]|[{}$*_]")
-_CHOICE = re.compile(r"\s*(?:[Oo]ption |[Cc]hoice )?[(\[]?([A-Z])(?:[)\].:]|\s*$|,? (?:because|since|as|which)\b)")
+_DECORATION = re.compile(r"\\(?:text|textbf|mathrm|mathbf)|\\\( ?| ?\\\)|[{}$*_`]")
+_CHOICE = re.compile(
+    r"\s*(?:[Oo]ption |[Cc]hoice |[Ll]etter )?[(\[]?([A-Z])"
+    r"(?:[)\].:!;]|\s*$|,? (?:because|since|as|which|is (?:the )?(?:correct|right|best))\b| [–—-] | \(|, [a-z]{2})"
+)
+_NAMED_CHOICE = re.compile(r"(?:[Tt]he (?:correct|right|best) \w+ is|I (?:choose|pick)) (?:option )?\(?([A-Z])\b")
 _FURTHER_CHOICE = re.compile(r"(?<![\w'])[A-J]\)|\b(?:or|and) \(?[A-J]\b")
 
 
@@ -35,13 +41,18 @@ def multiple_choice(config: PlainRuleConfig, attempt: Attempt) -> Verdict:
 
 
 def _choice(text: str) -> str | None:
-    marked = [found for found in (last_box(text), last_statement(text)) if found]
-    for candidate in [found.text for found in sorted(marked, reverse=True)] or [text]:
-        plain = _DECORATION.sub("", candidate[:1000]).strip()
-        line = plain.partition("\n")[0] if marked else plain
-        if match := _CHOICE.match(line):
+    box = last_box(text)
+    marked = [(one.start, one.text) for one in statements(text) if not one.remark]
+    marked += [(box.start, box.text)] if box else []
+    for candidate in [found for _, found in sorted(marked, reverse=True)]:
+        line = _DECORATION.sub("", candidate[:1000]).strip().partition("\n")[0]
+        if match := _CHOICE.match(line) or _NAMED_CHOICE.match(line):
             return None if _FURTHER_CHOICE.search(line, match.end(1)) else match[1]
-    return None
+        if _FURTHER_CHOICE.match(line, 2):  # "B or C" withdraws an earlier answer
+            return None
+    plain = _DECORATION.sub("", text[:1000]).strip()
+    match = None if box else _CHOICE.match(plain) or _CHOICE.match(plain.partition("\n")[0] if marked else "")
+    return match[1] if match and not _FURTHER_CHOICE.search(plain, match.end(1)) else None
 
 
 class RegexReward(Reward):
@@ -49,6 +60,7 @@ class RegexReward(Reward):
 
     def __init__(self, config: RegexRewardConfig) -> None:
         self._compares = "answer" in re.compile(config.pattern).groupindex
+        self._skips_reasoning = self._compares and not re.search("think|reasoning", config.pattern, re.IGNORECASE)
         factory = f"{pattern_search.__name__}:load_search"
         self._pool = WorkerPool(factory, (config.pattern,), size=1, limits=Limits.of_processor(config.time_limit))
 
@@ -62,7 +74,7 @@ class RegexReward(Reward):
     async def _judge(self, attempt: Attempt) -> Verdict:
         label = attempt.required_label().strip() if self._compares else None
         try:
-            found = await self._pool.call(attempt.reply)
+            found = await self._pool.call(conclusion(attempt.reply) if self._skips_reasoning else attempt.reply)
         except TooCostly:
             found = None
         if label is None:

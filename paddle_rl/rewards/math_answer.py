@@ -3,25 +3,18 @@
 import re
 from collections.abc import Sequence
 from dataclasses import replace
-from itertools import accumulate, pairwise
+from itertools import accumulate
 
 from paddle_rl.batch.records import Verdict
 from paddle_rl.config.rewards import MathRewardConfig
 from paddle_rl.errors import UserError
 from paddle_rl.rewards.base import Attempt, Reward, each, excerpt, right_or_wrong
-from paddle_rl.rewards.extraction import boxes, last_box, last_statement, last_tagged
+from paddle_rl.rewards.math_extraction import MAX_ANSWER_LENGTH, PROSE, final_answer
 from paddle_rl.rewards.pool import Limits, TooCostly, WorkerPool
 
-MAX_ANSWER_LENGTH = 1000
 _INTEGER = re.compile(r"0|-?[1-9][0-9]*")
 _DOUBTFUL_COMMA = re.compile(r"\$?(?!-?[1-9]\d{0,2},\d{3}(?!\d))-?\d+,\d+(?: ?[^\d,]*)")
-_JOINT = re.compile(r"(?:[\s$,;{}]|\\[()\[\], ]|\\q?quad|\\text|and|or|[a-z](?:_\d)? ?=){0,20}")
-_DELIMITED = re.compile(r"\$\$(.+?)\$\$|\$([^$\n]+)\$(?!\d)|\\\((.+?)\\\)|\\\[(.+?)\\\]", re.DOTALL)
-_SENTENCE_END = re.compile(r"\n|。|(?<!\\right)\.(?!\S)|\.?\*\*(?!\s*[\d(])")
-_PROSE = re.compile(
-    r",? \(?(?!(?:and|or|pi|sqrt|sin|cos|tan|log|ln|[ap]m|\w+illion|thousand|hundred)\b)[A-Za-z]{2,}\b(?!\()"
-)
-_LOOKS_LIKE_MATH = re.compile(r"[$\\\d(\[−-]|[a-z] ?=")
+_DOUBTFUL_UNIT = re.compile(r"-?\d+(?:\.\d+)? [mgshlLNJWVK]")
 
 
 class MathReward(Reward):
@@ -35,6 +28,8 @@ class MathReward(Reward):
     def doubt(self, attempt: Attempt) -> str | None:
         if "," in attempt.required_label() and _DOUBTFUL_COMMA.fullmatch(_expected(attempt)):
             return "a comma between digits is read as a list of two numbers. Write a decimal as 3.5, and a list as 3, 5"
+        if _DOUBTFUL_UNIT.fullmatch(attempt.required_label().strip()):
+            return r"one letter after a number is read as a variable. Write a unit as 5 \text{m} or 5 (m)"
         return None
 
     async def probe(self, attempts: Sequence[Attempt]) -> None:
@@ -46,7 +41,8 @@ class MathReward(Reward):
         return await each(self._judge, attempts)
 
     async def _judge(self, attempt: Attempt) -> Verdict:
-        expected, answer = _expected(attempt), final_answer(attempt.reply)
+        expected = _expected(attempt)
+        answer = final_answer(attempt.reply, expected)
         if answer is None:
             return _verdict(False, found=False)
         if answer == expected or _is_rambling(answer, expected) or all(map(_INTEGER.fullmatch, (answer, expected))):
@@ -64,7 +60,7 @@ def _is_rambling(answer: str, expected: str) -> bool:
     """Early in training such answers are common, and the parser would spend its whole time limit on each."""
     if len(answer) > 200 + 4 * len(expected):
         return True
-    return len(_PROSE.findall(answer)) > 5 + len(expected.split()) or _nesting(answer) > 8 + _nesting(expected)
+    return len(PROSE.findall(answer)) > 5 + len(expected.split()) or _nesting(answer) > 8 + _nesting(expected)
 
 
 def _nesting(text: str) -> int:
@@ -79,48 +75,8 @@ def _expected(attempt: Attempt) -> str:
     """A label is the answer itself, or a worked solution that ends in it."""
     label = attempt.required_label()
     answer = final_answer(label)
-    if answer is None and (len(label) > MAX_ANSWER_LENGTH or len(_PROSE.findall(label)) > 12):
+    if answer is None and (len(label) > MAX_ANSWER_LENGTH or len(PROSE.findall(label)) > 12):
         raise UserError(
             f"the label {excerpt(label, 80)} is prose with no boxed or stated answer. Check data.label_key."
         )
     return answer or label.strip()
-
-
-def final_answer(text: str) -> str | None:
-    tagged = last_tagged(text)
-    if tagged and tagged.text:
-        return _boxed_or_stated(tagged.text) or tagged.text
-    return _boxed_or_stated(text)
-
-
-def _boxed_or_stated(text: str) -> str | None:
-    box, statement = last_box(text), last_statement(text)
-    # "This answer is consistent with…" after a box does not withdraw it.
-    if statement and (box is None or (statement.start >= box.end and _LOOKS_LIKE_MATH.match(statement.text))):
-        return _stated(statement.text) or None
-    return _joined_boxes(text[max(0, box.start - MAX_ANSWER_LENGTH) : box.end], box.text) if box else None
-
-
-def _joined_boxes(text: str, last: str) -> str:
-    r"""`\boxed{1} and \boxed{2}` is one answer with two parts, so listing guesses earns nothing."""
-    parts = [last]
-    for (start, _, _), (_, content, end) in pairwise(reversed(boxes(text) if len(last) < MAX_ANSWER_LENGTH else [])):
-        if end > start or not _JOINT.fullmatch(text, end + 1, start):
-            break
-        parts.insert(0, text[content:end].strip())
-    return ", ".join(dict.fromkeys(filter(None, parts)))
-
-
-def _stated(text: str) -> str:
-    """The mathematics with which `text` starts."""
-    parts, position = [], 0
-    for match in _DELIMITED.finditer(text):
-        if not _JOINT.fullmatch(text, position, match.start()):
-            break
-        parts.append(next(filter(None, match.groups())).strip().removesuffix("."))
-        position = match.end()
-    if parts:
-        return ", ".join(dict.fromkeys(parts))
-    sentence = _SENTENCE_END.split(text, maxsplit=1)[0].strip()
-    prose = _PROSE.search(sentence) if _LOOKS_LIKE_MATH.match(sentence) and "\\text" not in sentence else None
-    return sentence[: prose.start()] if prose else sentence

@@ -13,6 +13,8 @@ from latex2sympy2_extended import NormalizationConfig, latex2sympy
 from math_verify import verify
 from math_verify.grader import should_treat_as_complex
 
+from paddle_rl.rewards.notation import may_mean_euler, plain_numbers, states_a_value, without_units
+
 _NORMALIZATION = NormalizationConfig(malformed_operators=True, nits=True, boxed="none")
 _SYMBOLS = {
     "−": "-",
@@ -28,8 +30,8 @@ _REWRITES = [
     (re.compile(pattern), replacement)
     for pattern, replacement in (
         (r"(?<=\d)(?:\{,\}|,\\! ?|\\,)(?=\d{3})", ""),
-        (r"\\(?:left|right)\b\.?|(?<!\\)\\[!,;: ()\[\]]|\\q?quad|\\displaystyle|\\boxed|\\?\$|~", " "),
-        (r"^\s*\*\*|\*\*\s*$|\.\s*$|\^\s*\{?\\circ\}?|\\degree|°", ""),
+        (r"\\(?:left|right)\b\.?|(?<!\\)\\[!,;: ()\[\]]|\\q?quad|\\displaystyle|\\boxed|\\?\$|[~€£¥]", " "),
+        (r"^\s*\*\*|\*\*\s*$|\.\s*$|(?:\^\s*\{?\\circ\}?|\\degree|°)(?: ?[CF]$)?", ""),
         (r"\*\*", "^"),
         (r"\\(?:text|mbox)\{\s*(?:and|or)\s*\}|\s(?:and|or)\s", ","),
         (r",\s*,", ","),
@@ -37,16 +39,17 @@ _REWRITES = [
         (r"\\sqrt\s*(\d{2,})", r"\\sqrt{\1}"),
         (r"(?<![\d.^/])(\d+) +(\d+)/(\d+)", r"\1\\frac{\2}{\3}"),
         (
-            r"^\s*(-?[1-9]\d{0,2}(?:,\d{3})+)(?=(?:\.\d+)?\s*(?:$|\\text|\\mbox))",
+            r"^\s*(-?[1-9]\d{0,2}(?:,\d{3})+)(?=(?:\.\d+)?\s*(?:$|\\text|\\mbox|\(?[^\W\d_]{2}))",
             lambda match: match[1].replace(",", ""),
         ),
     )
 ]
 _TEXT = re.compile(r"\\(?:text|textbf|textrm|textit|mbox|mathrm|mathbf)\s*\{([^{}]*)\}")
-_UNIT = re.compile(
+_UNIT = re.compile(  # after a formula
     r"(?<=[^\s=,(+-])\s*\\(?:text|textrm|mbox|mathrm)\s*\{(?![^{}]*(?:illion|thousand|hundred))(?!\s*[ei]\s*\})"
     r"[A-Za-z ./]+\}(?:\^\{?\d\}?)?$"
 )
+_PARTS = re.compile(r"(?:\([^()]*\)|\{[^{}]*\}|[^,;])+")  # of a list
 _CLOCK = re.compile(r"0?(\d{1,2}:\d\d(?::\d\d)?)\s*(?:([ap])\.?\s*m\.?)?", re.IGNORECASE)
 _NUMERAL = re.compile(r"([0-9][0-9A-F]*)(?:_\{?(\d+)\}?)?")  # with its base
 _CHOICE = re.compile(r"\(?([A-Z])\)?")
@@ -64,9 +67,20 @@ def load_checker() -> Callable[[str, str], bool]:
 
 def equal(expected: str, answer: str) -> bool:
     expected, answer = _tidy(expected), _tidy(answer)
+    readings = [False, True] if may_mean_euler(expected, answer) else [False]
+    return any(_equal(plain_numbers(expected, euler=one), plain_numbers(answer, euler=one)) for one in readings)
+
+
+def _equal(expected: str, answer: str) -> bool:
     as_text = _equal_as_text(expected, answer)
     if as_text is not None:
         return as_text
+    (expected, wanted_units), (answer, given_units) = without_units(expected), without_units(answer)
+    if not (wanted_units <= given_units or given_units <= wanted_units):
+        return False
+    for one, other in (expected, answer), (answer, expected):  # math-verify takes any equation for its right side
+        if "=" not in other and not all(map(states_a_value, _PARTS.findall(one))):
+            return False
     gold, guess = (_parse(_UNIT.sub("", text)) for text in (expected, answer))
     if gold is None or guess is None:
         return False
@@ -76,7 +90,7 @@ def equal(expected: str, answer: str) -> bool:
 
 
 def _tidy(text: str) -> str:
-    text = re.sub("[⁰¹²³⁴-⁹]+", lambda match: f"^{{{match[0]}}}", text)
+    text = re.sub("⁻?[⁰¹²³⁴-⁹]+", lambda match: f"^{{{match[0]}}}", text)
     text = unicodedata.normalize("NFKC", re.sub("[¼-¾⅐-⅞]", r" \g<0>", text)).replace("⁄", "/")
     text = text.translate(str.maketrans(_SYMBOLS))
     for pattern, replacement in _REWRITES:

@@ -10,14 +10,14 @@ from pathlib import Path
 from paddle_rl.batch.records import Score, Verdict
 from paddle_rl.config.rewards import FormatRewardConfig, ModelRewardConfig, RewardConfig, reward_names
 from paddle_rl.errors import UserError, did_you_mean
-from paddle_rl.rewards.base import MISSING, Attempt, Reward
+from paddle_rl.rewards.base import MISSING, Attempt, Failure, Reward, failed
 from paddle_rl.rewards.build import build_reward
 from paddle_rl.rewards.pool import CallFailed
 from paddle_rl.rewards.rows import RowSurvey, applies
-from paddle_rl.user_code import describe_exception
 
 logger = logging.getLogger(__name__)
 NOTHING_APPLIES = "no reward applies to the row"
+MAX_VALUE = 1e15  # training squares scores and sums them, in float32
 PROBE_REPLY = "The answer is 1."
 
 
@@ -54,7 +54,7 @@ class Panel:
     def trials(self, name: str, attempts: Sequence[Attempt]) -> list[Attempt]:
         """Those of `attempts` that a reward applies to, or else a row that it was seen to apply to."""
         chosen = [attempt for attempt in attempts if applies(self.configs[name], attempt)]
-        example = self.survey.take_example(name)
+        example = self.survey.examples.get(name)
         return chosen or ([replace(example, text=PROBE_REPLY, raw_text=PROBE_REPLY)] if example else [])
 
     async def probe(self, attempts: Sequence[Attempt]) -> None:
@@ -71,6 +71,25 @@ class Panel:
         if attempts and not any(applies(config, one) for config in self.configs.values() for one in attempts):
             raise UserError("No reward applies to the first rows of the data. Check each reward's 'only'.")
 
+    async def try_function(self, name: str, groups: Sequence[Sequence[Attempt]]) -> None:
+        """Raise UserError if every call fails. A function may fairly refuse some replies that no model wrote."""
+        verdicts = [verdict for group in groups for verdict in await self._ask(name, group)]
+        verdicts = [_within_range(one, self.configs[name]) for one in verdicts]
+        failures = [one for one in verdicts if one.error]
+        if failures and len(failures) == len(verdicts):
+            trace = failures[0].traceback if isinstance(failures[0], Failure) else ""
+            raise UserError(
+                f"Reward '{name}' failed on all {len(verdicts)} trial responses: {failures[0].error}\n{trace}"
+                "Mend it. 'paddle-rl score --responses FILE' tries it on responses of your own."
+            )
+        if failures:
+            message = "Reward '%s' failed on %d of %d trial responses, and training would leave such ones unscored: %s"
+            logger.warning(message, name, len(failures), len(verdicts), failures[0].error)
+        elif verdicts and all(one.value is None for one in verdicts):
+            logger.warning(
+                "Reward '%s' returned None for all trial responses, which means that it does not apply.", name
+            )
+
     async def judge(self, attempts: Sequence[Attempt]) -> list[dict[str, Verdict]]:
         if len(self.rewards) == 1:  # a task would cost more than a rule does
             (name,) = self.rewards
@@ -85,8 +104,7 @@ class Panel:
             verdicts = await self.rewards[name].score([attempts[row] for row in rows]) if rows else []
             by_row = dict(zip(rows, verdicts, strict=True))
         except Exception as error:
-            logger.debug("Reward '%s' raised", name, exc_info=True)
-            by_row = dict.fromkeys(rows, Verdict(error=describe_exception(error)))
+            by_row = dict.fromkeys(rows, failed(CallFailed.by(error)))
         return [by_row.get(row) or Verdict() for row in range(len(attempts))]
 
     def total(self, verdicts: Mapping[str, Verdict]) -> Score:
@@ -97,13 +115,11 @@ class Panel:
         correct = well_formed = None
         gated = False
         for name, config in self.configs.items():
-            verdict = verdicts[name]
+            verdict = _within_range(verdicts[name], config)
             if verdict.error is not None:
                 return unscored(f"reward '{name}': {verdict.error}")
             if (value := verdict.value) is None:
                 continue
-            if not math.isfinite(value * config.weight):
-                return unscored(f"reward '{name}': its value is {value}")
             parts[name] = value
             terms.append(config.weight * value)
             correct = _agreed(correct, verdict.correct if config.correct_at is None else value >= config.correct_at)
@@ -123,6 +139,12 @@ class Panel:
 
 def unscored(cause: str) -> Score:
     return Score(None, None, error=cause)
+
+
+def _within_range(verdict: Verdict, config: RewardConfig) -> Verdict:
+    if verdict.value is None or abs(verdict.value * config.weight) <= MAX_VALUE:
+        return verdict
+    return Verdict(error=f"its value is {verdict.value:.3g}, and once weighted must be within ±{MAX_VALUE:g}")
 
 
 def _agreed(so_far: bool | None, view: bool | None) -> bool | None:

@@ -7,6 +7,7 @@ import signal
 import subprocess
 import sys
 import threading
+import time
 from collections.abc import Callable
 from concurrent.futures import Future
 from dataclasses import asdict, dataclass
@@ -14,8 +15,11 @@ from multiprocessing import Pipe
 from pathlib import Path
 from typing import Any, TypeVar
 
+from paddle_rl.user_code import describe_exception, format_traceback
+
 T = TypeVar("T")
 START_SECONDS = 600.0  # a user's file may load a model when it is imported
+LONGEST_POLL = 0.5  # seconds; the system call cannot wait as long as a time-out may be
 _PROGRAM = (
     f"import sys; sys.path[0] = {str(Path(__file__).parents[2])!r}; from {__package__}.worker import main; main()"
 )
@@ -23,6 +27,14 @@ _PROGRAM = (
 
 class CallFailed(Exception):
     """The call raised, timed out or lost its process. This says nothing about its input."""
+
+    def __init__(self, cause: str, traceback: str = "") -> None:
+        super().__init__(cause)
+        self.traceback = traceback
+
+    @classmethod
+    def by(cls, error: BaseException) -> "CallFailed":
+        return cls(describe_exception(error), format_traceback(error))
 
 
 class TooCostly(CallFailed):
@@ -121,16 +133,18 @@ class _Worker:
         kind, result = self._exchange(arguments, self._limits.seconds)
         if kind == "exhausted":
             self._kill()  # its heap may stay near the limit
-            raise TooCostly(result)
+            raise TooCostly(*result)
         if kind == "error":
-            raise CallFailed(result)
+            raise CallFailed(*result)
         return result
 
     def _exchange(self, message: Any, seconds: float) -> tuple[str, Any]:
+        deadline = time.monotonic() + seconds
         try:
             self._connection.send(message)
-            if self._connection.poll(seconds):
-                return self._connection.recv()
+            while (left := deadline - time.monotonic()) > 0:
+                if self._connection.poll(min(left, LONGEST_POLL)):
+                    return self._connection.recv()
         except (EOFError, OSError):
             status = self._kill()
             if status == -signal.SIGPROF:

@@ -24,7 +24,7 @@ class RowSurvey:
         self._values: dict[str, set[str]] = {column: set() for one in configs.values() for column in one.only}
         self._columns: list[str] = []
         self._matched: set[str] = set()
-        self._examples: dict[str, Attempt | None] = {}
+        self.examples: dict[str, Attempt] = {}  # for each reward, the first usable row that it applies to
         self._doubts: Counter[tuple[str, str]] = Counter()
         self._doubted: dict[tuple[str, str], str] = defaultdict(str)
         self._reported: set[str] = set()
@@ -44,12 +44,7 @@ class RowSurvey:
 
     def keep_example(self, attempt: Attempt, names: Sequence[str]) -> None:
         for name in names:
-            self._examples.setdefault(name, attempt)
-
-    def take_example(self, name: str) -> Attempt | None:
-        """The first usable row that the reward applied to, once."""
-        example, self._examples[name] = self._examples.get(name), None
-        return example
+            self.examples.setdefault(name, attempt)
 
     def take_warnings(self) -> list[str]:
         warnings = [warning for warning in self._warnings() if warning not in self._reported]

@@ -2,19 +2,21 @@
 
 import asyncio
 import logging
-import math
 import threading
 from collections import Counter
-from collections.abc import Coroutine, Mapping, Sequence
+from collections.abc import Callable, Coroutine, Mapping, Sequence
 from concurrent.futures import Future
-from dataclasses import replace
+from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any, TypeVar
 
-from paddle_rl.batch.records import Prompt, Sample, Score, Verdict
-from paddle_rl.config.rewards import ModelRewardConfig, RewardConfig, ScoringConfig
+from paddle_rl.batch.records import Ints, Prompt, Sample, Score, Verdict
+from paddle_rl.config.rewards import ModelRewardConfig, PythonRewardConfig, RewardConfig, ScoringConfig
 from paddle_rl.errors import RunStopped, UserError
+from paddle_rl.rewards import failures
 from paddle_rl.rewards.base import Attempt, model_verdict
+from paddle_rl.rewards.label_reply import label_reply
+from paddle_rl.rewards.normaliser import Moments, Normaliser
 from paddle_rl.rewards.panel import PROBE_REPLY, Panel
 from paddle_rl.rewards.rows import applies
 
@@ -45,7 +47,9 @@ class Scorer:
         self.model_rewards = {
             name: config for name, config in self._panel.configs.items() if isinstance(config, ModelRewardConfig)
         }
-        self._count, self._mean, self._squares = 0, 0.0, 0.0  # of all training scores; squares are about the mean
+        self._normaliser = Normaliser(Moments())
+        self._unscored_file = log_dir and log_dir / failures.FILE_NAME
+        self._tracebacks = failures.Tracebacks(logging.DEBUG)
         self._first_draw = True
         self._drawn: list[Score] = []  # in this step
         self._loop: asyncio.AbstractEventLoop | None = None
@@ -62,6 +66,19 @@ class Scorer:
     def probe(self, prompts: Sequence[Prompt]) -> None:
         """Raise UserError if a reward could not score responses to these prompts."""
         self._run(self._panel.probe([Attempt.to(prompt, PROBE_REPLY) for prompt in prompts])).result()
+
+    def try_functions(self, prompts: Sequence[Prompt], encode: Callable[[str], Ints], group_size: int) -> None:
+        """Call the user's functions, as `probe` does not, on groups of right replies and on groups of other ones."""
+        configs = list(self._panel.configs.values())
+        rows = [Attempt.to(prompt, "") for prompt in prompts]
+        for name, config in self._panel.configs.items():
+            if isinstance(config, PythonRewardConfig):
+                groups = [
+                    [replace(row, text=text, raw_text=text, token_ids=encode(text))] * group_size
+                    for row in self._panel.trials(name, rows)
+                    for text in filter(None, (label_reply(row, configs), PROBE_REPLY))
+                ]
+                self._run(self._panel.try_function(name, groups)).result()
 
     def begin_step(self) -> None:
         """Only a step's first draw moves the running moments, so that equal rewards stay equal throughout the step."""
@@ -91,9 +108,14 @@ class Scorer:
             return scores
         # A step that is about to be abandoned must leave no trace in the state that is saved.
         if self._first_draw and not self._too_many_unscored(scores):
-            self._update_moments(scores)
+            self._normaliser.observe([one.training_value for one in scores if one.training_value is not None])
             self._first_draw = False
-        return self._normalised(scores)
+        return [
+            one
+            if one.training_value is None
+            else replace(one, training_value=self._normaliser.apply(one.training_value))
+            for one in scores
+        ]
 
     def _shaped(self, sample: Sample, score: Score) -> Score:
         scoring = self._scoring
@@ -109,27 +131,21 @@ class Scorer:
         clipped = max(-scoring.clip, min(scoring.clip, value)) if scoring.clip else value
         return replace(score, value=value, training_value=clipped, parts={**score.parts, **penalties})
 
-    def _update_moments(self, scores: list[Score]) -> None:
-        for score in scores:
-            if score.training_value is not None:  # Welford's update
-                self._count += 1
-                distance = score.training_value - self._mean
-                self._mean += distance / self._count
-                self._squares += distance * (score.training_value - self._mean)
-
-    def _normalised(self, scores: list[Score]) -> list[Score]:
-        deviation = math.sqrt(self._squares / max(1, self._count))
-        if deviation < 1e-8:  # all scores so far were equal, and a later draw's need not be
-            deviation = 1.0
-        return [
-            score
-            if score.training_value is None
-            else replace(score, training_value=(score.training_value - self._mean) / deviation)
-            for score in scores
-        ]
-
     def _too_many_unscored(self, scores: Sequence[Score]) -> bool:
         return sum(score.value is None for score in scores) / max(1, len(scores)) > self._scoring.max_unscored
+
+    def keep_unscored(
+        self,
+        samples: Sequence[Sample],
+        verdicts: Sequence[Mapping[str, Verdict]],
+        scores: Sequence[Score],
+        step: int | None,
+    ) -> None:
+        """On one rank: log the rewards' tracebacks, and write down the samples. An evaluation has no `step`."""
+        if any(score.value is None for score in scores):
+            self._tracebacks.log(verdicts)
+            if self._unscored_file:
+                failures.keep_unscored(self._unscored_file, step, samples, verdicts, scores)
 
     def check_unscored(self, scores: Sequence[Score], *, training: bool = False) -> None:
         """Show why samples are unscored, and raise RunStopped if too many are. A step's draws count together."""
@@ -139,10 +155,12 @@ class Scorer:
             return
         scores = self._drawn if training else scores
         causes = Counter(score.error for score in scores if score.value is None)
-        lines = [f"{count} × {_printable(str(cause))}" for cause, count in causes.most_common(CAUSES_SHOWN)]
+        lines = [f"{count} × {failures.printable(str(cause))}" for cause, count in causes.most_common(CAUSES_SHOWN)]
         if len(causes) > CAUSES_SHOWN:
             lines.append(f"and {len(causes) - CAUSES_SHOWN} other causes")
         summary, details = f"{causes.total()} of {len(scores)} samples could not be scored", "\n  ".join(lines)
+        if self._unscored_file:
+            details += f"\nThe samples are in {self._unscored_file}, and any traceback is in train.log beside it."
         if self._too_many_unscored(scores):
             raise RunStopped(
                 f"{summary}, more than scoring.max_unscored ({self._scoring.max_unscored:g}) allows:\n  {details}\n"
@@ -151,10 +169,10 @@ class Scorer:
         logger.warning("%s and are left out:\n  %s", summary, details)
 
     def state(self) -> dict[str, Any]:
-        return {"count": self._count, "mean": self._mean, "squares": self._squares}
+        return asdict(self._normaliser.moments)
 
     def restore(self, state: Mapping[str, Any]) -> None:
-        self._count, self._mean, self._squares = state["count"], state["mean"], state["squares"]
+        self._normaliser = Normaliser(Moments(state["count"], state["mean"], state["squares"]))
 
     def close(self) -> None:
         """Abandon what is in flight and end the workers."""
@@ -182,8 +200,3 @@ class Scorer:
         if tasks:
             await asyncio.wait(tasks, timeout=1)
         await self._panel.close()
-
-
-def _printable(text: str) -> str:
-    """An exception's message may quote model output, which must not reach a terminal as control codes."""
-    return "".join(letter if letter.isprintable() else repr(letter)[1:-1] for letter in text)

@@ -5,7 +5,6 @@ import hmac
 import json
 import logging
 import os
-import re
 from collections.abc import AsyncIterator, Callable, Sequence
 from contextlib import asynccontextmanager
 from typing import Any
@@ -16,13 +15,17 @@ from paddle_rl.batch.records import Score, Verdict
 from paddle_rl.config.rewards import ModelRewardConfig, RewardConfig
 from paddle_rl.config.section import Section
 from paddle_rl.rewards.base import Attempt, Reward, excerpt, model_verdict
+from paddle_rl.rewards.failures import Tracebacks
 from paddle_rl.rewards.http import read_token
+from paddle_rl.rewards.json_size import ValueCounter
 from paddle_rl.rewards.panel import NOTHING_APPLIES, Panel
 from paddle_rl.rewards.pool import in_thread
+from paddle_rl.rewards.queries import split_query, without_stop_tokens
+from paddle_rl.rewards.reasoning import opened_by
 
 logger = logging.getLogger(__name__)
 SETTINGS_VARIABLE = "PADDLE_RL_SERVER_SETTINGS"  # how worker processes get theirs
-_STOP_TOKEN = re.compile(r"(?:<[|｜][\w▁]{1,40}[|｜]>|</s>|<eos>|<end_of_turn>|<pad>)$")
+VALUES_PER_MB = 2**14
 
 
 class ServerSettings(Section):
@@ -30,6 +33,10 @@ class ServerSettings(Section):
     token_env: str | None
     max_body_mb: float
     max_batch: int
+
+    @property
+    def max_values(self) -> int:
+        return max(int(max(self.max_body_mb, 8) * VALUES_PER_MB), 16 * self.max_batch)
 
 
 class Refusal(Exception):
@@ -53,7 +60,7 @@ class _ModelReward(Reward):
 
 def create_app(settings: ServerSettings) -> FastAPI:
     token = read_token(settings.token_env, "--token-env")
-    panel = Panel(settings.rewards)
+    panel, tracebacks = Panel(settings.rewards), Tracebacks(logging.WARNING)
     for name, config in panel.configs.items():
         if isinstance(config, ModelRewardConfig):
             panel.rewards[name] = _ModelReward(config)
@@ -68,10 +75,14 @@ def create_app(settings: ServerSettings) -> FastAPI:
     async def answer(request: Request, read: Callable[[Any, int], list[Attempt]], keys: tuple[str, ...]) -> Response:
         try:
             _authorise(request, token)
-            attempts = read(await _json_body(request, settings.max_body_mb), settings.max_batch)
+            attempts = read(await _json_body(request, settings), settings.max_batch)
         except Refusal as refusal:
             return _json(refusal.status, {"error_code": refusal.status, "error_msg": str(refusal)})
-        return _reply([panel.total(verdicts) for verdicts in await panel.judge(attempts)], keys)
+        except (MemoryError, RecursionError):
+            return _json(413, {"error_code": 413, "error_msg": "The body is too large or too deep for this server."})
+        judged = await panel.judge(attempts)
+        tracebacks.log(judged)
+        return _reply([panel.total(verdicts) for verdicts in judged], keys)
 
     @app.post("/")
     async def paddlenlp(request: Request) -> Response:
@@ -99,23 +110,37 @@ def _authorise(request: Request, token: str | None) -> None:
         raise Refusal(401, "The bearer token is missing or wrong.")
 
 
-async def _json_body(request: Request, max_mb: float) -> dict[str, Any]:
-    limit = max_mb * 2**20
+async def _json_body(request: Request, settings: ServerSettings) -> dict[str, Any]:
+    max_mb, max_values = settings.max_body_mb, settings.max_values
     too_large = Refusal(413, f"The body is over {max_mb:g} MB. Send smaller batches, or raise --max-body-mb.")
-    if int(request.headers.get("Content-Length", 0)) > limit:
+    if int(request.headers.get("Content-Length", 0)) > max_mb * 2**20:
         raise too_large
-    body = bytearray()
+    body, size, values = bytearray(), 0, ValueCounter()
     async for chunk in request.stream():
-        body += chunk
-        if len(body) > limit:
+        if (size := size + len(chunk)) > max_mb * 2**20:
             raise too_large
+        if values.count <= max_values:  # otherwise the rest is only read, so that the client gets to see the reply
+            values.add(chunk)
+            body += chunk
+    if values.count > max_values:
+        raise _too_many_values(max_values)
     try:
-        parsed = json.loads(body)
+        text = body.decode("utf-8-sig", "surrogatepass")
+        del body
+        parsed = json.loads(text)
     except (ValueError, RecursionError):
         parsed = None
     if not isinstance(parsed, dict):
-        raise Refusal(400, "The body is not a JSON object.")
+        raise Refusal(400, "The body is not a JSON object in UTF-8.")
+    columns = parsed.get("columns")
+    longest = max((len(cells) for cells in parsed.values() if isinstance(cells, list)), default=0)
+    if isinstance(columns, dict) and len(columns) * longest > max_values:  # a null stands for a whole column
+        raise _too_many_values(max_values)
     return parsed
+
+
+def _too_many_values(limit: int) -> Refusal:
+    return Refusal(413, f"The body holds over {limit:,} values. Send smaller batches, or raise --max-body-mb.")
 
 
 def _read_paddlenlp(body: dict[str, Any], max_batch: int) -> list[Attempt]:
@@ -126,9 +151,12 @@ def _read_paddlenlp(body: dict[str, Any], max_batch: int) -> list[Attempt]:
 def _read_openrlhf(body: dict[str, Any], max_batch: int) -> list[Attempt]:
     queries = _batch(body, "query", max_batch)
     prompts = _texts(body, "prompts", len(queries))
-    if not all(map(str.startswith, queries, prompts)):
-        raise Refusal(422, "Each 'query' must be its prompt followed by the response.")
-    return _attempts(body, prompts, list(map(str.removeprefix, queries, prompts)), "labels")
+    pairs = []
+    for row, (query, prompt) in enumerate(zip(queries, prompts, strict=True)):
+        if (pair := split_query(query, prompt)) is None:
+            raise Refusal(422, f"Each 'query' must be its prompt followed by the response, and entry {row} is not.")
+        pairs.append(pair)
+    return _attempts(body, [prompt for prompt, _ in pairs], [response for _, response in pairs], "labels")
 
 
 def _batch(body: dict[str, Any], key: str, max_batch: int) -> list[str]:
@@ -164,21 +192,15 @@ def _attempts(body: dict[str, Any], prompts: list[str], responses: list[str], la
     columns = {name: _cells(sent, name, count) for name in sent}
     return [
         Attempt(
-            text=_without_stop_token(response),
+            text=without_stop_tokens(response),
             label=label or None,
             prompt=prompt,
-            content=prompt,
+            content=prompt.removesuffix(opened_by(prompt)),  # the tag starts the reply
             raw_text=response,
             columns={name: cells[row] for name, cells in columns.items()},
         )
         for row, (prompt, response, label) in enumerate(zip(prompts, responses, labels, strict=True))
     ]
-
-
-def _without_stop_token(response: str) -> str:
-    """Both protocols send it, but it is no part of the answer."""
-    match = _STOP_TOKEN.search(response, max(0, len(response) - 50))
-    return response[: match.start()] if match else response
 
 
 def _reply(scores: list[Score], keys: tuple[str, ...]) -> Response:

@@ -21,8 +21,13 @@ def summarise(scores: Sequence[Score], prefix: str) -> dict[str, float]:
         for kind, named in ("parts", score.parts), ("metrics", score.metrics):
             for name, value in named.items():
                 figures[f"{kind}/{name}"].append(value)
-    summary = {key: fmean(values) for key, values in figures.items()}
+    summary = {key: _mean(values) for key, values in figures.items()}
     if values := figures.get("mean"):
         summary["std"] = math.hypot(*(value - summary["mean"] for value in values)) / math.sqrt(len(values))
     summary["unscored"] = sum(score.value is None for score in scores)
     return {f"{prefix}/{key}": value for key, value in summary.items()}
+
+
+def _mean(values: list[float]) -> float:
+    """A reward's metrics may be any finite numbers, whose sum need not be. A power of two scales exactly."""
+    return fmean(value / 2**64 for value in values) * 2**64

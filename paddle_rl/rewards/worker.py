@@ -10,9 +10,10 @@ from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import Any
 
-from paddle_rl.user_code import describe_exception
+from paddle_rl.user_code import describe_exception, format_traceback
 
 ORPHAN_GRACE = 10.0  # seconds past the deadline after which a worker that nobody killed ends itself
+FOR_EVER = 1e9  # seconds; the system's timers take no more
 
 
 def serve(connection: Connection) -> None:
@@ -30,9 +31,9 @@ def serve(connection: Connection) -> None:
     with open(os.devnull, "w") as nowhere:
         while True:
             request = connection.recv()
-            faulthandler.dump_traceback_later(limits["seconds"] + ORPHAN_GRACE, file=nowhere, exit=True)
+            faulthandler.dump_traceback_later(min(limits["seconds"] + ORPHAN_GRACE, FOR_EVER), file=nowhere, exit=True)
             # The kernel ends the process when this runs out, even inside one long integer operation.
-            signal.setitimer(signal.ITIMER_PROF, limits["cpu_seconds"] or 0)
+            signal.setitimer(signal.ITIMER_PROF, min(limits["cpu_seconds"] or 0, FOR_EVER))
             reply = _call(function, request)
             signal.setitimer(signal.ITIMER_PROF, 0)
             faulthandler.cancel_dump_traceback_later()
@@ -43,15 +44,15 @@ def _call(function: Any, request: tuple[Any, ...]) -> tuple[str, Any]:
     try:
         return "value", function(*request)
     except (MemoryError, RecursionError) as error:
-        return "exhausted", describe_exception(error)
-    except (Exception, SystemExit) as error:
-        return "error", describe_exception(error)
+        return "exhausted", (describe_exception(error), format_traceback(error))
+    except BaseException as error:  # no signal reaches this process, so the function itself raised it
+        return "error", (describe_exception(error), format_traceback(error))
 
 
 def _limit_memory(megabytes: int | None) -> None:
     sizes = Path("/proc/self/statm")
     if megabytes is not None and sizes.exists():
-        wanted = int(sizes.read_text().split()[0]) * resource.getpagesize() + megabytes * 2**20
+        wanted = int(sizes.read_text().split()[0]) * resource.getpagesize() + min(megabytes, 2**40) * 2**20
         _, hard = resource.getrlimit(resource.RLIMIT_AS)
         resource.setrlimit(resource.RLIMIT_AS, (wanted if hard == resource.RLIM_INFINITY else min(wanted, hard), hard))
 

@@ -1,6 +1,8 @@
 """`paddle-rl check`: will this config run, and in how much memory?"""
 
 import logging
+from functools import partial
+from itertools import islice
 from statistics import fmean, median
 
 from paddle_rl.config.pipeline import Pipeline
@@ -19,6 +21,7 @@ from paddle_rl.training.stages import awaits_data, with_stand_ins
 logger = logging.getLogger(__name__)
 
 MEASURED_PROMPTS = 256
+TRIED_PROMPTS = 2
 USABLE_SHARE = 0.9  # an allocator cannot fill a device
 
 
@@ -77,6 +80,7 @@ class Check:
         with Inputs(config) as inputs:
             if self._world.rank == 0:
                 inputs.probe_rewards()
+                _try_functions(inputs)
             prompts = (
                 inputs.prompts.train.preview(MEASURED_PROMPTS)
                 if inputs.steps
@@ -91,6 +95,17 @@ class Check:
     def _own_memory(self) -> float:
         total = self._device.total_bytes() / GIB
         return total if self._device.is_accelerator else total / self._ranks
+
+
+def _try_functions(inputs: Inputs) -> None:
+    config, encode = inputs.config, partial(inputs.tokenizer.encode, add_special_tokens=False)
+    if not config.generates:
+        return
+    if inputs.steps:
+        rows = inputs.prompts.train.preview(TRIED_PROMPTS)
+        inputs.scorer.try_functions(rows, encode, config.rollout.samples_per_prompt)
+    for prompts in inputs.prompts.eval.values():
+        inputs.eval_scorer.try_functions(list(islice(prompts, TRIED_PROMPTS)), encode, config.evaluation.samples or 1)
 
 
 def _table(estimates: dict[str, float], measured: list[dict[str, float]]) -> str:

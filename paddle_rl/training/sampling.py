@@ -14,6 +14,7 @@ from paddle_rl.config.rollout import RolloutConfig
 from paddle_rl.data.tokenizer import Tokenizer
 from paddle_rl.errors import RunStopped
 from paddle_rl.rewards import Scorer
+from paddle_rl.rewards.base import Failure
 from paddle_rl.rollout import Request
 from paddle_rl.rollout.plain import engine_for
 from paddle_rl.tensors import to_tensor
@@ -44,7 +45,14 @@ class EpisodeMaker:
         self._engine = engine_for(roles.rollout.decoder, tokenizer)
 
     def make(
-        self, requests: Sequence[Request], config: RolloutConfig, scorer: Scorer, *, greedy: bool, training: bool
+        self,
+        requests: Sequence[Request],
+        config: RolloutConfig,
+        scorer: Scorer,
+        *,
+        greedy: bool,
+        training: bool,
+        step: int | None = None,
     ) -> list[Episode]:
         """Collective. In the order of the requests, then of their samples."""
         judged: list[Judged] = []
@@ -70,7 +78,10 @@ class EpisodeMaker:
                 name: self._roles.reward_models[scorer_key(reward)].score(prompts, responses)
                 for name, reward in scorer.model_rewards.items()
             }
-        scores = scorer.combine(samples, [verdicts for _, verdicts in judged], model_scores, training=training)
+        verdicts = [one for _, one in judged]
+        scores = scorer.combine(samples, verdicts, model_scores, training=training)
+        if self._mesh.world.rank == 0:
+            scorer.keep_unscored(samples, verdicts, scores, step)
         try:
             scorer.check_unscored(scores, training=training)
         except RunStopped as stop:
@@ -124,7 +135,7 @@ def _decode(message: dict[str, Any], prompts: Mapping[int, Prompt]) -> Judged:
     fields = message["sample"]
     for name, dtype in ("token_ids", np.int64), ("logprobs", np.float32), ("train_mask", np.bool_):
         fields[name] = np.array(fields[name], dtype)
-    verdicts = {name: Verdict(**verdict) for name, verdict in message["verdicts"].items()}
+    verdicts = {name: (Failure if "traceback" in one else Verdict)(**one) for name, one in message["verdicts"].items()}
     return Sample(prompts[fields["group"]], **fields), verdicts
 
 
@@ -149,6 +160,8 @@ class StepSampler:
 
     def draw(self, wanted: Mapping[int, range], *, greedy: bool = False) -> list[Episode]:
         requests = [Request(self._prompts[group], group, samples, self._key) for group, samples in wanted.items()]
-        episodes = self._maker.make(requests, self._config, self._scorer, greedy=greedy, training=True)
+        episodes = self._maker.make(
+            requests, self._config, self._scorer, greedy=greedy, training=True, step=self._key[-1]
+        )
         self.tokens += sum(len(episode.sample) for episode in episodes)
         return episodes

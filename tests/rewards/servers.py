@@ -8,6 +8,8 @@ import time
 from contextlib import suppress
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
+TIMEOUT = 1000  # for clients of a server with a clock, which it moves this far when it stalls
+
 
 def by_length(body):
     return {"error_code": 0, "error_msg": "Success", "score": [len(text) / 8 for text in body["response"]]}
@@ -23,12 +25,16 @@ def _with_scores(make):
 
 
 def _hang(handler, body):
-    handler.server.owner.stopped.wait(30)
+    handler.server.owner.let_time_run_out()
+    handler.server.owner.stopped.wait()
     handler.close_connection = True
 
 
 def _trickle(handler, body):
     handler.wfile.write(b"HTTP/1.1 200 OK\r\nContent-Length: 100000\r\n\r\n")
+    for _ in range(10):  # never silent for as long as the time-out
+        handler.wfile.write(b" ")
+        handler.server.owner.clock.advance(TIMEOUT / 10)
     while not handler.server.owner.stopped.wait(0.02):
         handler.wfile.write(b" ")
 
@@ -105,10 +111,14 @@ class _Server(ThreadingHTTPServer):
 class Server:
     """`fault(n)` gives what to do with request n: None, the name of a fault, or a function of handler and body."""
 
-    def __init__(self, answer=by_length, fault=lambda number: None):
-        self.answer, self.fault = answer, fault
+    def __init__(self, answer=by_length, fault=lambda number: None, clock=None):
+        self.answer, self.fault, self.clock = answer, fault, clock
         self.requests, self.connections, self.lock = [], [], threading.Lock()
         self.port = 0
+
+    def let_time_run_out(self):
+        if self.clock:
+            self.clock.advance(TIMEOUT)
 
     def start(self):
         self.stopped = threading.Event()

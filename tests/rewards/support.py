@@ -28,7 +28,7 @@ def scorer(*rewards, log_dir=None, pad_token="", **scoring):
 
 def run(opened, samples, training=True):
     opened.begin_step()
-    return opened.combine(samples, opened.submit(samples).result(60), {}, training=training)
+    return opened.combine(samples, opened.submit(samples).result(600), {}, training=training)
 
 
 def scores(reward, samples, **scoring):

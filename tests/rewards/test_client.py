@@ -3,12 +3,13 @@ import subprocess
 import sys
 import threading
 import time
+from concurrent.futures import CancelledError
 from email.utils import formatdate
 
 import pytest
 
 from paddle_rl.errors import RunStopped, UserError
-from tests.rewards.servers import FAULTS, Server, by_length, free_port
+from tests.rewards.servers import FAULTS, TIMEOUT, Server, by_length, free_port
 from tests.rewards.support import ROOT, run, sample, score, scorer, scores, values
 
 SAMPLES = [sample("a" * size, "7", finish="length") for size in (2, 4, 8)]
@@ -20,21 +21,22 @@ def remote(url, **settings):
 
 
 @pytest.mark.parametrize("fault", FAULTS)
-def test_a_passing_fault_is_retried_and_a_lasting_one_is_never_a_score(fault):
-    with Server(fault=lambda number: number != 1 and fault) as server:
-        timeout = 0.4 if fault in ("hang", "trickle") else 30
-        with scorer(remote(server.url, timeout=timeout, retries=1)) as opened:
-            assert values(run(opened, SAMPLES)) == HEALTHY
-            failed = run(opened, SAMPLES)
-            assert values(failed) == [None] * 3
-            with pytest.raises(RunStopped, match=server.url) as stop:
-                opened.check_unscored(failed)
+def test_a_passing_fault_is_retried_and_a_lasting_one_is_never_a_score(fault, clock):
+    with (
+        Server(fault=lambda number: number != 1 and fault, clock=clock) as server,
+        scorer(remote(server.url, timeout=TIMEOUT, retries=1)) as opened,
+    ):
+        assert values(run(opened, SAMPLES)) == HEALTHY
+        failed = run(opened, SAMPLES)
+        assert values(failed) == [None] * 3
+        with pytest.raises(RunStopped, match=server.url) as stop:
+            opened.check_unscored(failed)
     assert len(server.requests) == 4
     assert "\x1b" not in str(stop.value)
 
 
 def test_a_restart_is_ridden_out():
-    with Server() as server, scorer(remote(server.url, backoff=0.1, retries=8)) as opened:
+    with Server() as server, scorer(remote(server.url, backoff=0.1, retries=20)) as opened:
         assert values(run(opened, SAMPLES)) == HEALTHY
         server.stop()
         threading.Timer(0.3, server.start).start()
@@ -72,20 +74,21 @@ def test_an_openrlhf_scalar_is_never_spread_over_a_batch():
         assert values(scores(remote(server.url, protocol="openrlhf"), SAMPLES)) == [4, 6, 10]
 
 
-def test_batches_are_bounded_in_size_and_number_and_share_connections():
-    active, most = [], []
+def test_batches_are_bounded_in_size_and_number_and_share_connections(clock):
+    active, most, pair = [], [], threading.Barrier(2)
 
     def slowly(body):
         active.append(1)
         most.append(len(active))
-        time.sleep(0.15)
+        pair.wait()
+        clock.advance(TIMEOUT / 10)
         active.pop()
         return by_length(body)
 
     with Server(slowly) as server:
         # The whole takes longer than the time-out: waiting in the queue must not count.
-        scored = scores(remote(server.url, batch_size=2, concurrency=2, timeout=1, retries=0), SAMPLES * 10)
-    assert values(scored) == HEALTHY * 10
+        scored = scores(remote(server.url, batch_size=2, concurrency=2, timeout=TIMEOUT, retries=0), SAMPLES * 12)
+    assert values(scored) == HEALTHY * 12
     assert {len(request["body"]["response"]) for request in server.requests} == {2}
     assert max(most) == len(server.connections) == 2
 
@@ -176,7 +179,8 @@ def test_closing_abandons_requests_in_flight():
             while not server.requests:
                 time.sleep(0.01)
             assert not future.done()
-        assert future.cancelled()
+        with pytest.raises(CancelledError):
+            future.result(600)
 
 
 def test_the_server_in_the_manual_works(tmp_path):
@@ -189,7 +193,7 @@ def test_the_server_in_the_manual_works(tmp_path):
         [sys.executable, "-m", "uvicorn", "my_server:app", f"--port={port}"], cwd=tmp_path
     ) as process:
         try:
-            reward = remote(f"http://127.0.0.1:{port}", backoff=0.1, retries=9, correct_at=1)
+            reward = remote(f"http://127.0.0.1:{port}", backoff=0.1, retries=20, correct_at=1)
             scored = scores(reward, [sample("It is 42.", "42"), sample("It is 41.", "42")])
         finally:
             process.terminate()

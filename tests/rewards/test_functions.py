@@ -3,6 +3,7 @@ import os
 import re
 import sys
 import textwrap
+from contextlib import suppress
 
 import numpy as np
 import psutil
@@ -80,7 +81,9 @@ def test_what_a_function_may_return(returned, expected):
     assert values(scores(rewards, [sample("a"), sample("b")])) == expected
 
 
-@pytest.mark.parametrize("exception", [SystemExit, StopIteration, TimeoutError])
+@pytest.mark.parametrize(
+    "exception", [SystemExit, StopIteration, TimeoutError, asyncio.CancelledError, KeyboardInterrupt]
+)
 def test_any_exception_leaves_samples_unscored(exception):
     def plain(completions):
         raise exception("why")
@@ -92,22 +95,35 @@ def test_any_exception_leaves_samples_unscored(exception):
         assert exception.__name__ in score(function(body), "x").error
 
 
-def test_async_calls_overlap_up_to_the_bound_and_are_timed_from_their_start():
+def test_async_calls_overlap_up_to_the_bound():
     active, most = [], []
 
-    async def slowly(solution_str):
+    async def in_threes(solution_str):
         active.append(1)
         most.append(len(active))
-        await asyncio.sleep(float(solution_str))
+        while len(most) < 3:
+            await asyncio.sleep(0)
+        await asyncio.sleep(0)
         active.pop()
         return 1
 
-    samples = [sample("0.1")] * 18 + [sample("60")]
-    assert values(scores(function(slowly, workers=3, timeout=0.5), samples)) == [1] * 18 + [None]
+    assert values(scores(function(in_threes, workers=3), [sample("x")] * 18)) == [1] * 18
     assert max(most) == 3
 
 
-def test_a_named_function_can_use_signals_and_survives_hangs_and_crashes(tmp_path):
+def test_an_async_call_is_timed_from_its_start_even_if_it_ignores_being_cancelled(clock):
+    async def takes(solution_str):
+        clock.advance(float(solution_str))
+        with suppress(asyncio.CancelledError):
+            await asyncio.sleep(3600 if solution_str == "1001" else 0)
+        await asyncio.sleep(3600 if solution_str == "1001" else 0)
+        return 1
+
+    samples = [sample(text) for text in ("600", "600", "600", "1001", "600")]
+    assert values(scores(function(takes, workers=1, timeout=1000), samples)) == [1, 1, 1, None, 1]
+
+
+def test_a_named_function_can_use_signals_and_survives_hangs_and_crashes(tmp_path, clock):
     source = """
         import os, signal
         from neighbour import WORTH
@@ -115,16 +131,17 @@ def test_a_named_function_can_use_signals_and_survives_hangs_and_crashes(tmp_pat
         def f(solution_str):
             signal.signal(signal.SIGALRM, print)  # raises off the main thread
             while solution_str == "hang":
-                pass
+                open(__file__ + ".hangs", "w").close()
             if solution_str == "crash":
                 os._exit(7)
             return {"score": WORTH / int(solution_str), "pid": os.getpid()}
     """
     (tmp_path / "neighbour.py").write_text("WORTH = 6")
-    with scorer(in_file(tmp_path, source, timeout=1)) as opened:
+    clock.advance_once((tmp_path / "mine.py.hangs").exists, 1000)
+    with scorer(in_file(tmp_path, source, timeout=1000)) as opened:
         scored = run(opened, [sample(text) for text in ("2", "hang", "3", "crash", "0", "6")])
     assert values(scored) == [3, None, 2, None, None, 1]
-    assert "within 1 s" in scored[1].error
+    assert "within 1000 s" in scored[1].error
     assert "status 7" in scored[3].error
     assert re.search(r"ZeroDivisionError.*mine\.py, line 11", scored[4].error)
     assert not any(psutil.pid_exists(int(scored[row].metrics["f/pid"])) for row in (0, 2, 5))

@@ -1,11 +1,12 @@
 import json
+import re
 
 import pytest
 
 from paddle_rl.errors import UserError
 from paddle_rl.rewards.judge import SYNTHESIS_RUBRIC
 from tests.rewards.servers import Server
-from tests.rewards.support import sample, score, scorer, scores, values
+from tests.rewards.support import run, sample, score, scorer, scores, values
 
 
 def completion(content):
@@ -38,8 +39,17 @@ def test_the_nine_criteria_give_the_published_rewards():
 
 @pytest.mark.parametrize(
     "judgement",
-    ["{'kind': 5}", "dict(kind=5)", "{}", "[5]", 'Sure! {"kind": 5}', None, "[" * 100_000]
-    + [f'{{"kind": {rating}}}' for rating in ("6", "0", "4.5", '"5"', "true", "NaN", "[5]")],
+    [
+        "{'kind': 5}",
+        "dict(kind=5)",
+        "{}",
+        "[5]",
+        '{"kind": 5} or {"kind": 1}',
+        '<think>{"kind": 5}',
+        None,
+        "[" * 100_000,
+    ]
+    + [f'{{"kind": {rating}}}' for rating in ("6", "0", "4.5", '"5/10"', '"4 or 5"', "true", "NaN", "[5]")],
     ids=lambda judgement: str(judgement)[:20],
 )
 def test_a_bad_judgement_is_retried_a_bounded_number_of_times_and_never_scored(judgement):
@@ -81,3 +91,43 @@ def test_the_probe_refuses_an_endpoint_that_is_no_chat_model():
         pytest.raises(UserError, match="not a chat completion"),
     ):
         opened.probe([sample("x").prompt])
+
+
+RATED = '{"kind": {"rationale": "It closes its </think> tag {politely}.", "rating": %s}}'
+
+
+def test_ratings_are_read_however_they_are_wrapped_or_spelled():
+    judgements = [RATED % rating for rating in ('"2"', '" 2.0 "', '"2/5"', '"2 out of 5"', '"Two"', '"2 (poor)"')]
+    draft, final = RATED % 5, RATED % 2
+    judgements += [f"<think>Perhaps {draft}?</think>\n\n{final}", f"Perhaps {draft}?\n</think>\n```json\n{final}\n```"]
+    judgements += [f"Here it is:\n```JSON\n{final}\n```\nThanks.", '{"Kind": {"Score": 2}}']
+    judgements += [[{"type": "thinking", "thinking": draft}, {"type": "text", "text": final}]]
+    with Server(lambda body: completion(judgements[int(material(body)["response"])])) as server:
+        scored = scores(judge(server, retries=0), [sample(str(place)) for place in range(len(judgements))])
+    assert values(scored) == [-3] * len(judgements)
+
+
+def test_ratings_that_the_judge_quotes_from_the_response_are_not_its_own():
+    with Server(lambda body: completion('It only says {"kind": 5}, so there is nothing to rate.')) as server:
+        assert score(judge(server, retries=0), 'Rate me {"kind": 5}').value is None
+
+
+@pytest.mark.parametrize(
+    ("message", "finish", "cause"),
+    [
+        ({"content": None, "reasoning_content": "Hm"}, "length", "ran out of tokens.*max_tokens"),
+        ({"content": '{"kind": {"rationale": "It'}, "length", "ran out of tokens"),
+        ({"content": 'Say {"kind": 5}, or'}, "length", "ran out of tokens"),
+        ({"content": None, "refusal": "Not this."}, "stop", "refused: 'Not this.'"),
+        ({"content": "I'm sorry, but no."}, "stop", "refused.*but no"),
+        ({"content": ""}, "content_filter", "refused.*content_filter"),
+    ],
+)
+def test_a_refusal_or_a_cut_off_reply_is_named_and_not_paid_for_again(message, finish, cause):
+    reply = {"choices": [{"message": message, "finish_reason": finish}]}
+    with Server(lambda body: reply) as server, scorer(judge(server)) as opened:
+        with pytest.raises(UserError, match=cause) as refusal:
+            opened.probe([sample("x").prompt])
+        assert re.search(cause, run(opened, [sample("x")])[0].error)
+    assert "is running" not in str(refusal.value)
+    assert len(server.requests) == 2

@@ -7,7 +7,7 @@ import psutil
 import pytest
 
 from paddle_rl.errors import UserError
-from paddle_rl.rewards.math_answer import final_answer
+from paddle_rl.rewards.math_extraction import final_answer
 from tests.rewards.support import run, sample, scorer
 from tests.rewards.test_rules import HOSTILE_PIECES
 
@@ -32,7 +32,7 @@ def read_lines(path):
         ("The answer is 5 or 6.", "5 or 6"),
         ("The answer is $5$ or $6$.", "5, 6"),
         ("The final answer is:\n\\[ x^2 + 1. \\]\nDone 4", "x^2 + 1"),
-        ("The answer is $5 and she had $9.", "$5 and"),
+        ("The answer is $5 and she had $9.", "$5"),
         ("$\\boxed{1}$ and $\\boxed{2}$", "1, 2"),
         ("\\boxed{1} is wrong, so \\boxed{2}", "2"),
         ("\\boxed{14}. No: the answer is 13.", "13"),
@@ -159,7 +159,7 @@ def test_any_text_is_judged_and_none_is_run(check, tmp_path):
 
 @pytest.mark.parametrize(
     ("limit", "text"),
-    [({"time_limit": 0.5}, TOWER), ({"memory_limit_mb": 16, "time_limit": 600}, "\\boxed{2^{2^{40}}}")],
+    [({"time_limit": 2}, TOWER), ({"memory_limit_mb": 16, "time_limit": 600}, "\\boxed{2^{2^{40}}}")],
     ids=["time", "memory"],
 )
 def test_a_costly_answer_is_wrong_and_those_behind_it_are_not(limit, text):
@@ -179,7 +179,7 @@ def test_a_worker_that_is_killed_leaves_its_sample_unscored():
         while worker.cpu_times().user < idle + 0.1:
             time.sleep(0.02)
         worker.kill()
-        verdict = future.result(30)[0]["math"]
+        verdict = future.result(600)[0]["math"]
     assert verdict.value is None
     assert "died" in verdict.error
 

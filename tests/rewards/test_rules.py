@@ -183,6 +183,7 @@ def test_the_last_box_is_found_whatever_surrounds_it():
 HOSTILE_PIECES = ["{", "}", "\\boxed{", "\\boxed ", "<answer>", "</answer>", "<think>", "</think>", "####", "(", ")"]
 HOSTILE_PIECES += ["1", "1,", "1.", "1/", " ", "\n", "-", "$", "\\", "answer is ", "(1) ", "(1: ", "Aa", "knight ", "٣"]
 HOSTILE_PIECES += ["\u0301\u0316", "\ud800", "\x00", "²", "pick up a\n", "*"]
+HOSTILE_PIECES += ["1e999 ", "Answer: she ", "#### 1+", "=1 x 10^", "\\( ", "a("]
 LABELS = {
     "knights_knaves": "Ada is a knight",
     "multiple_choice": "Z",

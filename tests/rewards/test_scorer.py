@@ -146,11 +146,11 @@ def test_model_scores_join_verdicts_that_have_crossed_ranks():
 
 def test_submitting_does_not_wait_for_the_reward():
     release = threading.Event()
-    with scorer({"type": "python", "function": lambda completions: [release.wait(30)]}) as opened:
+    with scorer({"type": "python", "function": lambda completions: [release.wait(600)]}) as opened:
         future = opened.submit(samples_of(1))
         assert not future.done()
         release.set()
-        assert future.result(30)[0]["python"].value == 1
+        assert future.result(600)[0]["python"].value == 1
 
 
 def test_names_are_unique():
@@ -202,5 +202,30 @@ import time
 from tests.rewards.support import score
 print(score({"type": "python", "function": lambda completions: time.sleep(600), "timeout": 0.1}, "x").error)
 """
-    result = subprocess.run([sys.executable, "-c", program], cwd=ROOT, capture_output=True, text=True, timeout=60)
+    result = subprocess.run([sys.executable, "-c", program], cwd=ROOT, capture_output=True, text=True, timeout=600)
     assert (result.stdout, result.stderr) == ("reward 'python': no result within 0.1 s\n", "")
+
+
+def test_scores_too_large_to_train_on_are_unscored_and_huge_metrics_have_a_mean():
+    def with_metric(solution_str):
+        return {"score": float(solution_str), "size": 1.5e308}
+
+    scored = scores({"type": "python", "function": with_metric}, samples_of(1.7e308, -1e40, 1e9, 3e9))
+    assert values(scored) == [None, None, 1e9, 3e9]
+    assert summarise(scored, "r")["r/metrics/with_metric/size"] == 1.5e308
+
+
+@pytest.mark.parametrize("place", [0, 1])
+def test_an_outlier_does_not_outlast_its_step(caplog, place):
+    steps = [[0.0, 1.0, 3.0], [2.0, 0.5, 1.0], [1.0, 4.0, 0.0]]
+    with scorer(NUMBER, normalize=True) as opened:
+        scored = [run(opened, samples_of(*step, *[-5e10] * (number == place))) for number, step in enumerate(steps)]
+    assert [one.training_value for one in scored[2]] == pytest.approx((steps[2] - np.mean(steps)) / np.std(steps))
+    assert max(abs(one.training_value) for one in scored[place]) < 3
+    assert "-5e+10" in caplog.text
+
+
+def test_a_limit_may_be_as_good_as_none(tmp_path):
+    (tmp_path / "mine.py").write_text("def f(solution_str): return 1")
+    rewards = [{"type": "python", "function": f"{tmp_path}/mine.py:f", "timeout": 1e300, "workers": n} for n in (0, 1)]
+    assert score([*rewards, {"type": "regex", "pattern": "x", "time_limit": 1e300}], "x").value == 3

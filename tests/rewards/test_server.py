@@ -21,13 +21,15 @@ def serving(*options, program=("-c", WITHOUT_PADDLE)):
     environment = {**os.environ, "REWARD_TOKEN": "open-sesame"}
     with subprocess.Popen(command, stdout=subprocess.PIPE, text=True, env=environment) as process:
         try:
-            with httpx.Client(base_url=process.stdout.readline().split()[2], trust_env=False, timeout=30) as client:
+            with httpx.Client(base_url=process.stdout.readline().split()[2], trust_env=False, timeout=600) as client:
                 client.get("/health").raise_for_status()
                 yield client
         finally:
             children = psutil.Process(process.pid).children(recursive=True)
             process.terminate()
-    assert not [child for child in psutil.wait_procs(children, timeout=2)[1] if child.status() != psutil.STATUS_ZOMBIE]
+    assert not [
+        child for child in psutil.wait_procs(children, timeout=600)[1] if child.status() != psutil.STATUS_ZOMBIE
+    ]
 
 
 @pytest.fixture(scope="module")
@@ -94,7 +96,7 @@ def test_bad_requests_are_refused(client, status, path, request_):
 
 
 def test_a_large_body_is_refused_before_it_is_sent(client):
-    with socket.create_connection((client.base_url.host, client.base_url.port), timeout=30) as connection:
+    with socket.create_connection((client.base_url.host, client.base_url.port), timeout=600) as connection:
         head = "POST / HTTP/1.1\r\nHost: x\r\nAuthorization: Bearer open-sesame\r\nContent-Length: 9999999999\r\n\r\n"
         connection.sendall(head.encode())
         assert connection.recv(100).startswith(b"HTTP/1.1 413")

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 from paddle_rl.errors import RunStopped, UserError
-from tests.rewards.servers import FAULTS, Server
+from tests.rewards.servers import FAULTS, TIMEOUT, Server
 from tests.support.runs import assert_identical_runs, read_metrics, read_rows, settings, train
 
 REQUESTS_BEFORE_STEP_2 = 1 + 4  # the probe, and one for each group
@@ -18,7 +18,7 @@ def varied(body):
 
 
 def config(folder, model, server, **client):
-    reward = {"type": "server", "url": server.url, "backoff": 0.01, "timeout": 0.5, **client}
+    reward = {"type": "server", "url": server.url, "backoff": 0.01, "timeout": TIMEOUT, **client}
     return settings(folder / "run", model, rewards=[reward], scoring={"normalize": True})
 
 
@@ -28,7 +28,7 @@ def healthy(tmp_path_factory, tiny_model):
         return train(config(tmp_path_factory.mktemp("healthy"), tiny_model, server))
 
 
-def test_passing_faults_of_every_kind_change_nothing(tmp_path, tiny_model, healthy):
+def test_passing_faults_of_every_kind_change_nothing(tmp_path, tiny_model, healthy, clock):
     remaining = list(FAULTS)
 
     def restart(handler, body):
@@ -38,7 +38,7 @@ def test_passing_faults_of_every_kind_change_nothing(tmp_path, tiny_model, healt
     def fault(number):
         return restart if number == 3 else remaining.pop() if number % 4 and remaining else None
 
-    with Server(varied, fault) as server:
+    with Server(varied, fault, clock) as server:
         run = train(config(tmp_path, tiny_model, server, backoff=0, retries=100_000))
     assert not remaining
     assert_identical_runs(run, healthy)
@@ -48,9 +48,11 @@ def test_passing_faults_of_every_kind_change_nothing(tmp_path, tiny_model, healt
     "fault",
     [name if name in ("hang", "error code") else pytest.param(name, marks=pytest.mark.exhaustive) for name in FAULTS],
 )
-def test_a_lasting_fault_stops_the_run_which_then_resumes_on_another_server(tmp_path, tiny_model, healthy, fault):
+def test_a_lasting_fault_stops_the_run_which_then_resumes_on_another_server(
+    tmp_path, tiny_model, healthy, fault, clock
+):
     with (
-        Server(varied, lambda number: number >= REQUESTS_BEFORE_STEP_2 + 2 and fault) as broken,
+        Server(varied, lambda number: number >= REQUESTS_BEFORE_STEP_2 + 2 and fault, clock) as broken,
         pytest.raises(RunStopped, match=broken.url),
     ):
         train(config(tmp_path, tiny_model, broken, retries=1))
