@@ -69,8 +69,10 @@ def describe_exception(error: BaseException) -> str:
 def format_traceback(error: BaseException) -> str:
     """From the user's first frame on, with the errors that led to this one. A long one loses its middle."""
     frames = error.__traceback__
-    while frames and frames.tb_next and frames.tb_frame.f_code.co_filename.startswith(str(Path(__file__).parent)):
+    while frames and frames.tb_frame.f_code.co_filename.startswith(str(Path(__file__).parent)):
         frames = frames.tb_next
+    if frames is None:  # it is our own complaint, and says all
+        return ""
     text = "".join(part[:2000] for part in traceback.format_exception(type(error), error, frames))
     return text if len(text) <= 12_000 else f"{text[:4000]}\n…\n{text[-8000:]}"
 

@@ -24,6 +24,8 @@ _RESULT = re.compile(
     r"(?:\\[(\[]|\\?[$€£¥]|[ (])*(?:[A-Za-z] ?= ?)?"
     rf"(?:-?\d(?:[\d $%()+*/×÷x=−-]|[.,]\d|\\times|\\cdot|\\div){{1,200}}= ?\$?)?({_NUMBER})"
 )
+_EQUATION = re.compile(r"(?:[-+*/^(){}\d $]|[a-z](?![a-z])){1,100}=")
+_NO_NUMBER = "0/0"  # an answer that equals no label
 _NUMBERED_HEADING = re.compile(r"#+ *\**\d{1,2}[.)] +\**[A-Za-z][^\n.]*\n\D*\d")
 _UNIT_POWER = re.compile(r"(?<=[a-z}])\^\{?[23]\}?(?! ?[-+=/}\d])")
 _DIGIT = re.compile(r"\d")
@@ -66,7 +68,8 @@ def _marked_number(text: str, marker: str, *, strict: bool) -> str | None:
         rest = text[start + len(marker) : start + STATEMENT_LENGTH]
         line, _, below = rest.strip().partition("\n")
         is_heading = marker.startswith("#") and below and "answer" not in line.lower()
-        if not is_heading and (value := read_statement(rest, start, announces=True).value):
+        value = read_statement(rest, start, announces=not is_heading).value
+        if value and not _NUMBERED_HEADING.match(text, start, start + STATEMENT_LENGTH):
             candidates += [(start, number)] if (number := _result(value)) else []
     for found in () if strict else (last_box(text), last_tagged(text)):
         if found:
@@ -89,6 +92,8 @@ def _stated_number(text: str) -> str | None:
 
 def _result(text: str) -> str:
     """The number with which `text` starts, or the result of the sum with which it starts."""
+    if (equation := _EQUATION.match(text)) and not states_a_value(equation[0]):
+        return _NO_NUMBER
     match = _RESULT.match(text)
     return match[1] if match else ""
 

@@ -18,10 +18,12 @@ _EMPHASIS_BETWEEN = re.compile(r"[*_`]{1,3}(,| or| and|, or|, and) [*_`]{1,3}")
 _SENTENCE_END = re.compile(
     r"""\n|[。，`"”]|(?<!\\right)\.(?![^\s*_`"”])|[!?](?= [A-Z])|<[/|]|\s?[✅✓✔]"""
     r"|(?<! )\*\*(?![\d(])|(?<=[^\s^*])[*_]{1,3}(?![^\s.,!])"  # emphasis ends, unlike a power or a product
-    r"|\s?—| [–-] (?=[A-Za-z]{3,} |an? [a-z]{2})|[;:] (?=[A-Za-z]{2})"  # a comment starts
+    r"|\s?—| [–-] (?=[A-Za-z]{3,} |an? [a-z]{2})|[;:](?= [A-Za-z]{2}|\n|$)| \|(?=\n|$)"  # a comment starts
     r"|,? (?:and )?(?:I(?=[ '][a-z])|a(?= [a-z]{3}))|,? \(?(?:i\.e|e\.g)\."
 )
 _IN_WORDS = re.compile(r"(?:\\text\w*\{ ?)?(?:(?!sqrt|pi\b|sin|cos|tan|log|ln\b)[^\W\d_]{2}|\(?[A-Z]\)?\}?$)")
+_NUMBER = re.compile(r"-?[\d.]+")
+_AFTERWORD = re.compile(r"!| [mgshlLNJWVK]")
 _NO_VALUE = re.compile(r"undefined|none\b|no (?:real )?solution|impossible|infinit|unknown", re.IGNORECASE)
 _COMMENT = re.compile(
     r"(?:correct|right|consistent|valid|reasonable|plausible|verified|confirmed|unique|final|complete|based|supported)\b"
@@ -57,7 +59,14 @@ def _boxed_or_stated(text: str, expected: str) -> str | None:
         chosen = next((one.value for one in later if one.value and not one.in_prose and not one.remark), None)
     if chosen:
         answer = _leading_mathematics(chosen)
-        return expected if answer == f"{expected}!" and chosen.startswith(answer) else answer or None
+        # In plain text, "5!" may be an exclamation and "5 m" a length.
+        if (
+            chosen.startswith(answer)
+            and _NUMBER.fullmatch(expected)
+            and _AFTERWORD.fullmatch(answer.removeprefix(expected))
+        ):
+            return expected if answer.startswith(expected) else answer
+        return answer or None
     return _joined_boxes(text[max(0, box.start - MAX_ANSWER_LENGTH) : box.end], box.text) if box else None
 
 

@@ -3,6 +3,7 @@
 import asyncio
 import logging
 import math
+import traceback
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -14,6 +15,7 @@ from paddle_rl.rewards.base import MISSING, Attempt, Failure, Reward, failed
 from paddle_rl.rewards.build import build_reward
 from paddle_rl.rewards.pool import CallFailed
 from paddle_rl.rewards.rows import RowSurvey, applies
+from paddle_rl.user_code import describe_exception
 
 logger = logging.getLogger(__name__)
 NOTHING_APPLIES = "no reward applies to the row"
@@ -104,7 +106,7 @@ class Panel:
             verdicts = await self.rewards[name].score([attempts[row] for row in rows]) if rows else []
             by_row = dict(zip(rows, verdicts, strict=True))
         except Exception as error:
-            by_row = dict.fromkeys(rows, failed(CallFailed.by(error)))
+            by_row = dict.fromkeys(rows, failed(CallFailed(describe_exception(error), traceback.format_exc())))
         return [by_row.get(row) or Verdict() for row in range(len(attempts))]
 
     def total(self, verdicts: Mapping[str, Verdict]) -> Score:

@@ -8,16 +8,19 @@ from typing import NamedTuple
 STATEMENTS_READ, STATEMENT_LENGTH = 30, 1000
 _MARKER = re.compile(
     r"answer(?:\b|(?=_))[*_\"]{0,2}(?: (?:to|for) (?:the|this|your) \w{1,20}|,? (?:then|therefore|thus|here),?)?"
-    r"(?:(?P<verb> (?:is|(?:would|will|must|should) be|equals|remains)\b)| ?[:：=]| [–—] |(?P<title> {0,2}\r?\n))"
+    r"(?:(?P<verb> (?:is|(?:would|will|must|should) be|equals|remains)\b)| ?[:：=]| [–—] "
+    r"|(?P<cell> [-|] )|(?P<title> {0,2}\r?\n))"
     r"|答案[是为:：]|#### {0,3}(?=\S)",
     re.IGNORECASE,
 )
 _HEADING = re.compile(r"#+ *(?:\d+[.)] +)?\**[A-Za-z]{2}")
-_TITLE_START = re.compile(r"(?:\A|\n)[#*_> ]*(?:(?:the )?final )?\Z", re.IGNORECASE)
+_TITLE_START = re.compile(r"(?:\A|\n)[#*_>| ]*(?:(?:the )?final )?\Z", re.IGNORECASE)
 _REMARK_START = re.compile(
-    r"\b(?:this|that|such an?|(?:check|verify|confirm|test)(?:ing)? (?:the|our|my)(?: final)?) \Z", re.IGNORECASE
+    r"\b(?:this|that|such an?|(?:(?:check|verify|confirm|test|explain)(?:ing)?|(?:explanation|proof|verification) of"
+    r"|how (?:I|we|to) \w+(?: at)?) (?:the|our|my)(?: final)?) \Z",
+    re.IGNORECASE,
 )
-_MARKUP = r"```\w{0,10}\n|[\s:：*_`}\"“]|(?<=\n)[>•#-]{1,4} "
+_MARKUP = r"```\w{0,10}\n|</?(?:b|i|u|em|strong|code)>|[\s:：*_`}\"“]|(?<=\n)[>•#-]{1,4} "
 _ONLY_MARKUP = re.compile(rf"(?:{_MARKUP}){{0,40}}")
 _FILLER = re.compile(
     rf"(?:{_MARKUP}|[,≈~]|\.\.\.|(?:therefore|thus|hence|then|so|simply|just|exactly|precisely|approximately|about"
@@ -52,12 +55,14 @@ def statements(text: str) -> Iterator[Statement]:
     for match in reversed(deque(_MARKER.finditer(text), maxlen=STATEMENTS_READ)):
         start = match.start()
         before = text[max(0, start - 40) : start]
-        if _HEADING.match(text, start, start + 40) or (match["title"] and not _TITLE_START.search(before)):
+        if (match["title"] or match["cell"]) and not _TITLE_START.search(before):
             continue
         rest = "\n" * bool(match["title"]) + text[match.end() : match.end() + STATEMENT_LENGTH]
         # "The answer is a multiple of 3" describes it. Only after a colon or "that" does a sentence give it.
         announces = not match["verb"] or rest.lstrip("*_ ").startswith((":", "that "))
-        yield read_statement(rest, start, announces=announces, remark=bool(_REMARK_START.search(before)))
+        statement = read_statement(rest, start, announces=announces, remark=bool(_REMARK_START.search(before)))
+        if not (statement.in_prose or rest[:1].isdigit()) or not _HEADING.match(text, start, start + 40):
+            yield statement
 
 
 def read_statement(rest: str, start: int, *, announces: bool, remark: bool = False) -> Statement:
