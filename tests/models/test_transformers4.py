@@ -63,7 +63,7 @@ def peers(peer_python, transformers4, tmp_path_factory, tiny_model):
         if not name.startswith("saved"):
             edit_tokenizer(write_tiny_model(root / name), name)
         tokenizer = {"path": str(root / name), "special_tokens": ["<think>", "</think>"], "stop_tokens": ["</think>"]}
-        run = train(settings(root / f"{name}-run", write_case(root / "base", "qwen2"), tokenizer=tokenizer))
+        run = train(settings(root / f"{name}-run", write_case(root / "base", "llama"), tokenizer=tokenizer))
         folder = export(run, root / f"{name}-out", "--dtype", "bfloat16")
         reading[name] = ["describe", {"folder": folder, "texts": TEXTS}]
     return SimpleNamespace(root=root, written=written, read={version: ask(version, reading) for version in VERSIONS})
