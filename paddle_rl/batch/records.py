@@ -1,6 +1,6 @@
 """The typed records of one step: Prompt → Sample → Score → Episode."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
@@ -27,11 +27,13 @@ class Prompt:
     token_ids: Ints  # [prompt length]
     text: str = ""  # what the ids spell: chat markers and prefill included
     content: str | list[Message] = ""  # the row's text or messages after the prompt template, before the chat template
-    prefill: str = ""  # the start of the reply, which ends `text`
+    prefill: str = ""  # the start of the reply, which ends `text`; a think block that the template opens too
     label: str | None = None
     level: str | None = None
     columns: Mapping[str, Any] = field(default_factory=dict)  # the whole row
-    answers: tuple[Answer, ...] = ()  # one for SFT; the chosen and the rejected one for a reward model
+    answers: tuple[Answer, ...] = ()  # one for each sequence of SFT; for a reward model the chosen and the rejected
+    messages: Sequence[Message] = ()  # all that the chat template was given to generate from, if it was used
+    template_arguments: Mapping[str, Any] = field(default_factory=dict)  # the row's own, such as its tools
 
 
 @dataclass(frozen=True, eq=False)

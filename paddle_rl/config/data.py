@@ -28,6 +28,10 @@ KINDS_OF_KEY: dict[str, tuple[Kind, ...]] = {
     "max_example_tokens": ("demonstrations", "pairs"),
 }
 
+# Columns that shape an example without being its prompt, label or answer.
+_READ_BY_NAME = {"system", "system_prompt", "history", "tools", "chat_template_kwargs", "enable_thinking"}
+_READ_BY_NAME |= {"loss_mask", "step_loss_mask", "weights", "weight", "label"}
+
 Level = Annotated[str, BeforeValidator(lambda value: str(value) if type(value) is int else value)]
 
 
@@ -150,6 +154,8 @@ class DataConfig(Section):
     """Reward-model training: the column of worse answers. By default `rejected`."""
     level_key: str | None = None
     """The column of difficulty levels. By default `level`, where there is one."""
+    ignore_columns: list[str] = []
+    """Columns that are not what their name suggests, or are not needed. Reward functions still get them."""
     prompt_template: str | list[str] | None = None
     """Text in which `{prompt}` or `{column}` is filled in. With a list, each row gives one prompt per template."""
     response_template: str | None = Field(None, min_length=1)
@@ -245,6 +251,7 @@ def data_identity(config: DataConfig) -> dict[str, Any]:
     """The settings that a resumed run must keep. What the rows hold is compared through their fingerprint."""
     keys = {"holdout", "prompt_template", "system_prompt", "prefill", "chat", "max_prompt_tokens", "overlong"}
     identity = config.model_dump(mode="json", include=keys | {"shuffle", "max_example_tokens"})
+    identity["ignore_columns"] = sorted(_READ_BY_NAME.intersection(name.lower() for name in config.ignore_columns))
     identity["train.weight"] = [source.weight for source in config.train if source.weight is not None]
     identity["curriculum"] = config.curriculum and config.curriculum.model_dump(mode="json", exclude={"measured"})
     return identity

@@ -1,15 +1,18 @@
 """The columns of tables that hold answers: demonstrations, and chosen and rejected pairs."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 from paddle_rl.batch.records import Message
 from paddle_rl.config.data import DataConfig, Source
-from paddle_rl.data.columns import Column, Content, RowError, as_content, as_label, choose_column, fold
-from paddle_rl.data.layout import Cells, Example, Layout, as_list, asked_in, missing_column, without_reply
+from paddle_rl.data import erniekit
+from paddle_rl.data.columns import CONVERSATION_NAMES, Cells, Column, Content, RowError, as_label, choose_column, fold
+from paddle_rl.data.context import MASK_NAMES
+from paddle_rl.data.layout import Example, Layout, as_list, asked_in, missing_column, without_reply
+from paddle_rl.data.messages import as_content, as_messages, parsed
 from paddle_rl.data.tables import Row, Table
-from paddle_rl.data.template import fill_template, template_fields
-from paddle_rl.errors import UserError
+from paddle_rl.data.template import fill_template, spaced_fields, template_fields
 
 # A worked solution goes before a bare answer.
 RESPONSE_NAMES = ("response", "completion", "output", "tgt", "solution", "answer")
@@ -32,15 +35,12 @@ class DemonstrationLayout(Layout):
         found = (choose_column(head, name, usual, "data.response_key", where) for name in names)
         self._answers = list(filter(None, found))
         named = source.prompt_key or keys.prompt_key
-        chat = self.prompt if named else Column.find(head, "messages") or self.prompt
+        conversations = choose_column(head, None, CONVERSATION_NAMES, "data.prompt_key", where)
+        chat = self.prompt if named else conversations or self.prompt
         if chat and not keys.response_key:
-            try:
-                first = _read_answer(chat.of(head[0]), chat)
-            except RowError as error:
-                raise UserError(f"{where}, first row: {error}") from None
-            roles = [message["role"] for message in first] if isinstance(first, list) else []
-            # Beside a response column, only `messages` that end in a reply are whole conversations.
-            complete = roles[-1:] == ["assistant"] and fold(str(chat)) == "messages"
+            roles = _first_roles(head, chat)
+            # Beside a response column, only a conversation that ends in a reply is a whole one.
+            complete = roles[-1:] == ["assistant"] and fold(str(chat)) in CONVERSATION_NAMES
             if complete or ("assistant" in roles and not self._answers):
                 self.prompt, self._answers = chat, [chat]
         fields = template_fields(self._response_template or "")
@@ -52,41 +52,49 @@ class DemonstrationLayout(Layout):
             name: self.label if name == "label" else choose_column(head, name, [], "data.response_template", where)
             for name in fields
             if name != "response"
+        } | {
+            name: column for name in spaced_fields(self._response_template or "") if (column := Column.find(head, name))
         }
         if self._response_template and "response" not in fields:
             self._answers = list(filter(None, self._reply_fields.values()))[:1]
         if not self._answers:
             raise missing_column(head, where, "response" if has_prompt else "prompt")
 
-    @property
-    def columns_read(self) -> set[str]:
-        return super().columns_read | {
-            column.path[0] for column in (*self._answers, *self._reply_fields.values()) if column
-        }
+    def _named_columns(self) -> list[Column]:
+        return [*super()._named_columns(), *self._answers, *filter(None, self._reply_fields.values())]
+
+    def _mask_names(self) -> list[str]:
+        has_turns = self._erniekit or self.prompt in self._answers
+        return [name for name in MASK_NAMES if has_turns or name != "label"]
+
+    def uses(self, name: str, values: Collection[Any]) -> str | None:
+        in_template = any(column and name == column.path[0] for column in self._reply_fields.values())
+        return "in the response template" if in_template else super().uses(name, values)
 
     def question_of(self, row: Row) -> str:
-        answers = [self._answer(column.of(row), column) for column in self._answers]
+        answers = self._answers_in(lambda column: column.of(row), self._answers)
         self._reply_values(lambda column: column.of(row))
         if self._conversations(answers):
-            asked = [asked_in(answer, column) for answer, column in zip(answers, self._answers, strict=True)]
+            asked = [asked_in(answer, self._answers[0]) for answer in answers]
             return super().question_of(row) if self._templates else asked[0].strip().lower()
         return super().question_of(row) or asked_in(answers[0], self._answers[0]).strip().lower()
 
     def example(self, table: Table, index: int, template: int) -> Example:
         row = Cells(table, index)
-        answers = [self._answer(row[column], column) for column in self._answer_columns(template)]
-        content: Content = ""
-        prefill = ""
+        answers = self._answers_in(row.__getitem__, self._answer_columns(template))
+        content: Content
         if conversations := self._conversations(answers):
-            start = self._prompt_length(conversations)
+            start, prefill = self._prompt_length(conversations), ""
             content, answers = conversations[0][:start], [messages[start:] for messages in conversations]
             asked_in(content, self._answers[0])
-        elif self.prompt:
-            content, prefill = without_reply(as_content(row[self.prompt], self.prompt))
-        content = self._filled(content, row, template)
+        else:
+            content, prefill = without_reply(self._content(row))
         if self._response_template:
             answers = [_in_template(self._response_template, answers[0], self._reply_values(row.__getitem__))]
-        return Example(content, prefill, None, row.columns, self._prompt_name == "src", tuple(answers))
+        return replace(self._example(row, self._filled(content, row, template), prefill), answers=tuple(answers))
+
+    def _answers_in(self, value_of: Callable[[Column], Any], columns: Sequence[Column]) -> list[Content]:
+        return [self._answer(value_of(column), column) for column in columns]
 
     def _reply_values(self, value_of: Callable[[Column], Any]) -> dict[str, Any]:
         values = {name: value_of(column) for name, column in self._reply_fields.items() if column}
@@ -100,30 +108,48 @@ class DemonstrationLayout(Layout):
         return [self._answers[template % len(self._answers)]]
 
     def _answer(self, value: Any, column: Column) -> Content:
-        answer = _read_answer(value, column)
+        answer = _read_answer(erniekit.last_turn(value) if self._prompt_name == "src" else value, column)
         if not answer or (isinstance(answer, list) and all(message["role"] != "assistant" for message in answer)):
             raise RowError(f"'{column}' is empty or has no message of the assistant. Fill it in, or remove the row.")
         return answer
 
     def _conversations(self, answers: Sequence[Content]) -> list[list[Message]]:
         """The answers, if all are whole conversations. Those hold their prompt, whatever other column does too."""
-        whole = [answer for answer in answers if isinstance(answer, list) and answer[0]["role"] != "assistant"]
+        greets = self.prompt in self._answers  # the assistant may speak first in a column that has the prompt too
+        whole = [one for one in answers if isinstance(one, list) and (greets or one[0]["role"] != "assistant")]
         return whole if len(whole) == len(answers) else []
 
     def _prompt_length(self, conversations: list[list[Message]]) -> int:
-        return [message["role"] for message in conversations[0]].index("assistant")
+        roles = [message["role"] for message in conversations[0]]
+        asked = roles.index("user")
+        if "assistant" not in roles[asked:]:
+            raise RowError("no message of the assistant follows one of the user's. Add one, or remove the row.")
+        return roles.index("assistant", asked)
 
 
 class PairLayout(DemonstrationLayout):
     def _find_answers(self, head: Sequence[Row], where: str, source: Source, keys: DataConfig) -> None:
-        self._answers = []
+        self._ranked = self._erniekit and not (keys.chosen_key or Column.find(head, "chosen"))
+        if self._ranked:
+            self._answers = list(filter(None, (Column.find(head, name) for name in ("response", "sort"))))
+            if len(self._answers) == 2:
+                return
+        self._answers, self._ranked = [], False
         for role, key in ("chosen", keys.chosen_key), ("rejected", keys.rejected_key):
             if (column := choose_column(head, key, [role], f"data.{role}_key", where)) is None:
                 raise missing_column(head, where, role)
             self._answers.append(column)
 
+    def _mask_names(self) -> list[str]:
+        return []
+
     def _answer_columns(self, template: int) -> Sequence[Column]:
         return self._answers
+
+    def _answers_in(self, value_of: Callable[[Column], Any], columns: Sequence[Column]) -> list[Content]:
+        if self._ranked:
+            return erniekit.chosen_and_rejected(*map(value_of, columns))
+        return super()._answers_in(value_of, columns)
 
     def _answer(self, value: Any, column: Column) -> Content:
         if value is None:  # but an empty reply is a fair thing to reject
@@ -139,6 +165,18 @@ class PairLayout(DemonstrationLayout):
         return next((place for place in range(last) if chosen[place] != rejected[place]), last)
 
 
+def _first_roles(head: Sequence[Row], column: Column) -> list[str]:
+    """Of the first row that has a reply in this column. Rows that cannot be read are reported later."""
+    for row in head:
+        try:
+            messages = _read_answer(column.of(row), column)
+        except RowError:
+            continue
+        if isinstance(messages, list) and "assistant" in (roles := [message["role"] for message in messages]):
+            return roles
+    return ["assistant"] if fold(str(column)) in CONVERSATION_NAMES and len(head[0]) == 1 else []
+
+
 def _in_template(template: str, answer: Content, values: dict[str, Any]) -> Content:
     """Of a conversation, each reply goes into the template."""
     if isinstance(answer, str):
@@ -150,8 +188,9 @@ def _in_template(template: str, answer: Content, values: dict[str, Any]) -> Cont
 
 
 def _read_answer(value: Any, column: Column) -> Content:
-    if isinstance(value, dict) and "role" in value:
-        value = [value]
+    message = parsed(value) if isinstance(value, str) and value.startswith(('{"role"', '{"from"')) else value
+    if isinstance(message, dict) and ("role" in message or {"from", "value"} <= message.keys()):
+        return as_messages([message], column)
     if isinstance(value, int | float):
         return as_label(value) or ""
     if not value or (isinstance(value, str) and value.isspace()):

@@ -22,6 +22,8 @@ class ChatTemplate:
             self._template = environment.from_string(source)
         except jinja2.TemplateSyntaxError as error:
             raise UserError(f"{origin}, line {error.lineno} of the chat template: {error.message}") from error
+        except (RecursionError, SyntaxError, MemoryError):  # from Python's own compiler, for the last two
+            raise UserError(f"{origin}: the chat template is nested too deeply. Use another.") from None
         self.source = source
         self.variables = meta.find_undeclared_variables(environment.parse(source))
 

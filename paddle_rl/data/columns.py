@@ -1,21 +1,36 @@
 """Find the prompt, the label and the level among a row's columns, and read their values."""
 
 import json
-import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from functools import lru_cache
 from typing import Any
 
 from paddle_rl.batch.records import Message
+from paddle_rl.data.tables import Table
 from paddle_rl.errors import UserError, did_you_mean
 
 # In order of preference: ours and TRL's, PaddleNLP's, verl's, then those of common data sets.
-PROMPT_NAMES = ("prompt", "src", "messages", "question", "problem", "query")
-LABEL_NAMES = ("label", "tgt", "reward_model.ground_truth", "ground_truth", "answer", "solution", "target")
+CONVERSATION_NAMES = ("messages", "conversations", "conversation")
+PROMPT_NAMES = (
+    "prompt",
+    "src",
+    "messages",
+    "question",
+    "problem",
+    "query",
+    *CONVERSATION_NAMES[1:],
+    "instruction",
+    "input",
+)
+# A final answer goes before a worked solution.
+LABEL_NAMES = (
+    *("label", "tgt", "reward_model.ground_truth", "ground_truth", "final_answer", "expected_answer", "gt_answer"),
+    *("gold_answer", "correct_answer", "reference_answer", "short_answer", "answer", "target", "solution"),
+)
 
 Content = str | list[Message]
 
-_MESSAGES_AS_TEXT = re.compile(r"""\[\s*\{\s*["'](role|content)["']\s*:""")
 _SEPARATORS = str.maketrans(" -", "__")
 
 
@@ -23,6 +38,11 @@ class RowError(Exception):
     """What is wrong with a row, from code that does not know which row it is."""
 
 
+class NothingToLearn(RowError):
+    """The row excludes all its replies, which is its right."""
+
+
+@lru_cache(maxsize=4096)
 def fold(name: str) -> str:
     """Column names are the same when they differ only in case, outer spaces or word separators."""
     return name.strip().casefold().translate(_SEPARATORS)
@@ -36,7 +56,9 @@ class Column:
         return ".".join(self.path)
 
     def of(self, row: Mapping[str, Any]) -> Any:
-        value: Any = row
+        if type(value := row.get(self.path[0])) is str and len(self.path) == 1:  # most cells of a million rows
+            return value
+        value = row
         for key in self.path:
             if not isinstance(value, dict):
                 return None
@@ -57,6 +79,22 @@ class Column:
                 else:
                     return cls(tuple(path))
         return None
+
+
+class Cells:
+    """One row, with decimal numbers as the file spells them, and without the nulls that its format adds."""
+
+    def __init__(self, table: Table, index: int) -> None:
+        self._table, self._index, self._row = table, index, table.row(index)
+        # A reward function asks for `answer` whether the file says "answer" or "Answer".
+        self.columns = {fold(name): value for name, value in self._row.items()} | self._row
+
+    def __getitem__(self, column: Column) -> Any:
+        value = column.of(self._row)
+        alone = value[0] if isinstance(value, list) and len(value) == 1 else value
+        if isinstance(alone, float):
+            return column.of(self._table.as_written(self._index))
+        return self._table.unpadded(value)
 
 
 def _spelling(row: Mapping[str, Any], name: str) -> str | None:
@@ -103,39 +141,3 @@ def as_level(value: Any) -> str | None:
     except ValueError:
         return text
     return str(int(number)) if number.is_integer() else text
-
-
-def as_content(value: Any, column: Column, role: str = "prompt") -> Content:
-    if isinstance(value, list) and len(value) == 1 and isinstance(value[0], str):
-        value = value[0]
-    if isinstance(value, str) and _MESSAGES_AS_TEXT.match(value):  # a CSV cell can hold messages only as text
-        try:
-            value = json.loads(value)
-        except (ValueError, RecursionError):
-            raise RowError(f"'{column}' looks like chat messages but is not valid JSON. Save it as JSON.") from None
-    if isinstance(value, str) and value and not value.isspace():
-        return value
-    if isinstance(value, list) and value and isinstance(value[0], dict):
-        return [_as_message(message, column) for message in value]
-    if value is None or value == [] or isinstance(value, str):
-        raise RowError(f"the {role} ('{column}') is missing or empty. Fill it in, or remove the row.")
-    kind = f"a list of {len(value)} items" if isinstance(value, list) else f"of type {type(value).__name__}"
-    raise RowError(
-        f"the {role} ('{column}') is {kind}. It must be text or a list of chat messages, with one {role} in each row."
-    )
-
-
-def _as_message(message: Any, column: Column) -> Message:
-    if isinstance(message, dict):
-        if len(message) == 2 and type(message.get("content")) is str and message.get("role") in ("user", "system"):
-            return message
-        # Parquet gives every message the keys of all others, as nulls.
-        message = {fold(key): value for key, value in message.items() if value is not None}
-        content = message.get("content", "" if "tool_calls" in message else None)
-        if isinstance(content, list):
-            if not all(isinstance(part, dict) and isinstance(part.get("text"), str) for part in content):
-                raise RowError(f"a message in '{column}' has a part that is not text. Only text is supported.")
-            content = "".join(part["text"] for part in content)
-        if isinstance(message.get("role"), str) and isinstance(content, str):
-            return {**message, "role": message["role"].strip().lower(), "content": content}
-    raise RowError(f"each message in '{column}' needs a 'role' and a text 'content'.")

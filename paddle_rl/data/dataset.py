@@ -1,5 +1,6 @@
 """The checked rows of one or more sources, from which prompts are made on demand."""
 
+import copy
 import hashlib
 import json
 import logging
@@ -9,6 +10,7 @@ from bisect import bisect_right
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
+from typing import Any, Protocol
 
 import numpy as np
 
@@ -17,14 +19,28 @@ from paddle_rl.config.data import DataConfig, Source
 from paddle_rl.data.answer_layouts import DemonstrationLayout, PairLayout
 from paddle_rl.data.columns import RowError, as_label, fold
 from paddle_rl.data.layout import Example, Layout, as_list, header_names
-from paddle_rl.data.rendering import Renderer
+from paddle_rl.data.readers import suffix_of
+from paddle_rl.data.rendering import Overlong, Renderer
+from paddle_rl.data.skipped import Skipped
 from paddle_rl.data.sources import Purpose, open_source
 from paddle_rl.data.tables import ListTable, Spool, Table
+from paddle_rl.data.usage import report_columns, warn_of_unused
 from paddle_rl.errors import UserError
 
 logger = logging.getLogger(__name__)
 
 _LAYOUTS: dict[str, type[Layout]] = {"prompts": Layout, "demonstrations": DemonstrationLayout, "pairs": PairLayout}
+_SUMMARY_WORDS = ("total", "totals", "grand total", "subtotal", "sum", "average", "mean", "合计", "总计")
+_TOKENISED = 100  # rows of a survey that are tokenised whatever their length
+_NO_TOKENS = np.zeros(0, np.int64)
+
+
+class Rewards(Protocol):
+    """What loading asks of those who will score the rows."""
+
+    def unusable(self, prompt: Prompt) -> str | None: ...
+
+    def reads_column(self, name: str) -> bool: ...
 
 
 @dataclass(frozen=True)
@@ -34,52 +50,103 @@ class _Part:
     layout: Layout
 
 
+@dataclass(frozen=True)
+class Survey:
+    overlong: list[int]  # the items that are too long as they stand
+    skipped: Skipped
+    digest: str  # of all that is the same in any file format
+
+
 class Dataset:
     """Row r gives the items r·T … r·T + T − 1, one for each of T prompt templates."""
 
     def __init__(
-        self, sources: Sequence[Source], key: str, purpose: Purpose, config: DataConfig, renderer: Renderer
+        self,
+        sources: Sequence[Source],
+        key: str,
+        purpose: Purpose,
+        config: DataConfig,
+        renderer: Renderer,
+        rewards: Rewards | None = None,
     ) -> None:
-        self.key = key
+        self.key, self.rewards = key, rewards
         self.limit = f"data.{renderer.limit_key} ({renderer.limit})"
+        self.unusable: set[int] = set()  # the items that have been reported
         self._renderer = renderer
         self._templates = len(as_list(config.prompt_template)) or 1
         self._spool = Spool()
         self._parts: list[_Part] = []
         self._starts = [0]
         self._questions, self._levels, self._sources = array("q"), array("q"), array("q")
+        self._broken, self._summaries = array("q"), set[int]()
         self._level_numbers: dict[str | None, int] = {}
+        self._noted: set[str] = set()
         for number, source in enumerate(sources):
             tables = open_source(source, key, purpose, self._spool, header_names(config, source, renderer.kind))
-            for table, rows in tables:
-                self._add(_Part(table, rows, _LAYOUTS[renderer.kind](table, rows, source, config)), number)
-            count = f"{sum(len(rows) for _, rows in tables):,}"
-            logger.info("%s: %s rows of %s (%s)", key, count, source.path or "a list", self._parts[-1].layout)
+            layout = _LAYOUTS[renderer.kind]
+            parts = [_Part(table, rows, layout(table, rows, source, config)) for table, rows in tables]
+            self._add_source(source, number, parts, f"{key}.{number}" if len(sources) > 1 else key)
         self.level_names = list(self._level_numbers)
         self.questions = np.asarray(self._questions)  # [rows], equal for equal questions within this process
-        self.levels = np.asarray(self._levels)  # [rows], places in `level_names`
         self.sources = np.asarray(self._sources)  # [rows], places in `sources`
-        self.rows = np.flatnonzero(np.concatenate([self._kept(*one) for one in enumerate(sources)]))
+        first_spellings: dict[str | None, int] = {}  # "Easy" and "easy" are one level
+        same = [first_spellings.setdefault(name and fold(name), place) for place, name in enumerate(self.level_names)]
+        self.levels = np.array(same)[np.asarray(self._levels)]  # [rows], places in `level_names`
+        kept = np.concatenate([self._kept(*one) for one in enumerate(sources)])
+        kept[np.asarray(self._broken, np.int64)] = False
+        self.rows = np.flatnonzero(kept)
 
-    def _add(self, part: _Part, source: int) -> None:
-        """Checks every row now, before any long work."""
+    @property
+    def layouts(self) -> list[Layout]:
+        return [part.layout for part in self._parts]
+
+    def scored_by(self, rewards: Rewards | None) -> "Dataset":
+        """The same rows for other rewards, as when they are held out for evaluation."""
+        other = copy.copy(self)
+        other.rewards = rewards
+        return other
+
+    def _add_source(self, source: Source, number: int, parts: list[_Part], key: str) -> None:
+        skipped, values = Skipped(key), dict[str, list[Any]]()
+        for part in parts:
+            self._add(part, skipped, values)
+            self._sources.extend(array("q", [number]) * len(part.rows))
+        count, name = sum(len(part.rows) for part in parts), source.path or "a list"
+        reads = self.rewards.reads_column if self.rewards else lambda _: False
+        unused = report_columns(f"{self.key}: {count:,} rows of {name}", parts[-1].layout, values, reads)
+        skipped.report(count)
+        warn_of_unused(self.key, name, [] if source.task else unused)
+
+    def _add(self, part: _Part, skipped: Skipped, values: dict[str, list[Any]]) -> None:
+        """Checks every row now, before any long work. `values` collects some cells of each column."""
         layout, numbers, unlabelled = part.layout, self._level_numbers, array("q")
+        for row in part.table.scan(part.rows[: len(layout.head)]):
+            for name, cell in row.items():
+                values.setdefault(name, []).append(cell)
+        question, known, label = "", values.keys(), layout.label
         for index, row in zip(part.rows, part.table.scan(part.rows, layout.columns_read), strict=True):
             try:
-                self._questions.append(hash(layout.question_of(row)))
+                question = layout.question_of(row)
+                if label and label.of(row) in (None, ""):
+                    unlabelled.append(index)
             except RowError as error:
-                raise UserError(f"{part.table.where(index)}: {error}") from None
+                question = ""
+                self._broken.append(len(self._questions))
+                skipped.add(part.table.where(index), error)
+            self._questions.append(hash(question))
             self._levels.append(numbers.setdefault(layout.level_of(row), len(numbers)))
-            if layout.label and layout.label.of(row) in (None, ""):
-                unlabelled.append(index)
+            if not row.keys() <= known:
+                values |= {name: [cell] for name, cell in row.items() if name not in known and cell is not None}
+        is_sheet = suffix_of(part.table.name) in (".csv", ".tsv") and 1 < part.rows.stop == len(part.table)
+        if is_sheet and question.rstrip(":：") in _SUMMARY_WORDS:
+            self._summaries.add(len(self._questions) - 1)
         if unlabelled:
             logger.warning(
-                "No label in %d of the rows ('%s'), so rewards that need one cannot score them. The first is %s.",
+                "No label in %d of the rows ('%s'), so they are skipped if a reward needs one. The first is %s.",
                 len(unlabelled),
                 layout.label,
                 part.table.where(unlabelled[0]),
             )
-        self._sources.extend(array("q", [source]) * len(part.rows))
         self._parts.append(part)
         self._starts.append(self._starts[-1] + len(part.rows))
 
@@ -87,14 +154,15 @@ class Dataset:
         levels = self.levels[self.sources == number]
         if source.levels is None or source.task is not None:
             return np.ones(len(levels), bool)
-        present = [self.level_names[level] for level in np.unique(levels)]
+        present = {name: level for level in np.unique(levels) if (name := self.level_names[level])}
+        by_folded_name = {fold(name): level for name, level in present.items()}
         for level in source.levels:
-            if level not in present:
+            if fold(level) not in by_folded_name:
                 raise UserError(
                     f"{self.key}: '{source.path or 'rows'}' has no row of level '{level}'. "
-                    f"Its levels are: {', '.join(filter(None, present[:30])) or 'none (see data.level_key)'}."
+                    f"Its levels are: {', '.join(list(present)[:30]) or 'none (see data.level_key)'}."
                 )
-        return np.isin(levels, [self._level_numbers[level] for level in source.levels])
+        return np.isin(levels, [by_folded_name[fold(level)] for level in source.levels])
 
     def items_of(self, rows: Ints) -> Ints:
         return (rows[:, None] * self._templates + np.arange(self._templates)).ravel()
@@ -113,23 +181,37 @@ class Dataset:
     def level(self, item: int) -> str | None:
         return self.level_names[self.levels[item // self._templates]]
 
-    def prompt(self, item: int) -> Prompt | None:
-        """None for a prompt that is too long."""
-        with self._located(item):
-            return self._renderer.prompt(self.example(item), self.level(item))
-
-    def survey(self, items: Ints) -> tuple[list[int], str]:
-        """The items that are too long as they stand, and a digest of all that is the same in any file format."""
-        overlong, digest = [], hashlib.sha256()
-        for item in items.tolist():
-            with self._located(item):
+    def prompt(self, item: int, skipped: Skipped | None = None) -> Prompt | None:
+        """None for a prompt that is too long, or that cannot be used. That is reported once, in `skipped` if given."""
+        if item not in self.unusable:
+            with self._located(item, skipped):
                 example = self.example(item)
+                self._check_use(item, example)
+                return self._renderer.prompt(example, self.level(item))
+        return None
+
+    def survey(self, items: Ints) -> Survey:
+        overlong, skipped, digest = [], Skipped(self.key), hashlib.sha256()
+        for number, item in enumerate(items.tolist()):
+            with self._located(item, skipped):
+                example = self.example(item)
+                columns = {fold(name): as_label(value) or "" for name, value in example.columns.items()}
+                content = [example.content, example.prefill, example.label, example.answers, self.level(item)]
+                digest.update(json.dumps([*content, sorted(columns.items())], sort_keys=True, default=str).encode())
+                self._check_use(item, example)
                 if self._renderer.is_overlong(example):
                     overlong.append(item)
-            columns = sorted({fold(name): as_label(value) or "" for name, value in example.columns.items()}.items())
-            content = [example.content, example.prefill, example.label, example.answers, self.level(item), columns]
-            digest.update(json.dumps(content, sort_keys=True, default=str).encode())
-        return overlong, digest.hexdigest()
+                elif number < _TOKENISED:
+                    self._renderer.prompt(example, None)
+        return Survey(overlong, skipped, digest.hexdigest())
+
+    def _check_use(self, item: int, example: Example) -> None:
+        if item // self._templates in self._summaries:
+            raise RowError("this last row looks like a spreadsheet's total. If it is a prompt, move it up.")
+        if self.rewards:
+            row = Prompt(_NO_TOKENS, "", example.content, "", example.label, self.level(item), example.columns)
+            if cause := self.rewards.unusable(row):
+                raise RowError(cause)
 
     @property
     def checksum(self) -> int:
@@ -147,10 +229,22 @@ class Dataset:
         return self._parts[number], self._parts[number].rows[row - self._starts[number]]
 
     @contextmanager
-    def _located(self, item: int) -> Iterator[None]:
+    def _located(self, item: int, skipped: Skipped | None) -> Iterator[None]:
+        """Reports what is wrong with the row, and goes on. To end a run would lose it: mended data cannot resume."""
         try:
             yield
-        except RowError as error:
+        except Overlong as error:
             raise UserError(f"{self.where(item)}: {error}") from None
-        except UnicodeEncodeError:
-            raise UserError(f"{self.where(item)}: the text is not valid Unicode. Mend or remove the row.") from None
+        except (RowError, UnicodeEncodeError) as error:
+            cause = error if isinstance(error, RowError) else RowError("the text is not valid Unicode. Mend the row.")
+            self.unusable.add(item)
+            if skipped:
+                skipped.add(self.where(item), cause)
+            else:
+                logger.warning("Skipped %s: %s", self.where(item), cause)
+        else:
+            for note in sorted(self._renderer.notes - self._noted):
+                self._noted.add(note)
+                logger.warning("%s, and any row like it: %s", self.where(item), note)
+        finally:
+            self._renderer.notes.clear()

@@ -18,6 +18,7 @@ from paddle_rl.errors import UserError, did_you_mean
 logger = logging.getLogger(__name__)
 
 _TIMEOUT_SECONDS = 20
+_FILES_ALWAYS_DESCRIBED = 1000  # up to which the hub's own client trusts a description
 _SMALL_FILES = ("*.json", "*.jinja", "merges.txt", "vocab.txt", "*.model")
 # The first kind that a repository has is the one to fetch.
 _WEIGHT_FILES = ("model*.safetensors", "adapter_model.safetensors", "*.safetensors", "*.pdparams")
@@ -102,7 +103,8 @@ def _listing(name: str, kind: str, revision: str) -> tuple[str, list[str]]:
             raise
         logger.info("Using the cached copy of %s, because the hub is not available.", name)
         return cached
-    commit, files = str(info.sha), sorted(file.rfilename for file in info.siblings or [])
+    commit = str(info.sha)
+    files = _all_files(name, kind, commit, [file.rfilename for file in info.siblings or []])
     try:
         saved.parent.mkdir(parents=True, exist_ok=True)
         partial = saved.with_suffix(f".{os.getpid()}")
@@ -111,6 +113,20 @@ def _listing(name: str, kind: str, revision: str) -> tuple[str, list[str]]:
     except OSError as error:  # a read-only cache still serves what it holds
         logger.debug("The file list of %s was not cached: %s", name, error)
     return commit, files
+
+
+def _all_files(name: str, kind: str, commit: str, described: list[str]) -> list[str]:
+    """From the paged listing, because the list in a repository's description may be cut short or empty."""
+    from huggingface_hub import HfApi
+    from huggingface_hub.hf_api import RepoFile
+
+    try:
+        entries = HfApi().list_repo_tree(name, recursive=kind == "dataset", revision=commit, repo_type=kind)
+        return sorted({*described, *(entry.path for entry in entries if isinstance(entry, RepoFile))})
+    except Exception:  # some mirrors serve only the description
+        if 0 < len(described) < _FILES_ALWAYS_DESCRIBED:
+            return sorted(described)
+        raise
 
 
 def _cached_listing(listing: Path, folder: Path, revision: str) -> tuple[str, list[str]] | None:

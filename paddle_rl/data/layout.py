@@ -1,24 +1,27 @@
 """What one table's columns mean, and the examples that its rows give."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from paddle_rl.config.data import DataConfig, Kind, Source
-from paddle_rl.data import columns
+from paddle_rl.data import columns, context, erniekit, reasoning
 from paddle_rl.data.columns import (
+    Cells,
     Column,
     Content,
+    NothingToLearn,
     RowError,
-    as_content,
     as_label,
     as_level,
     choose_column,
     describe_columns,
     fold,
 )
+from paddle_rl.data.context import Context, is_mask, read_context
+from paddle_rl.data.messages import as_content
 from paddle_rl.data.tables import Row, Table
-from paddle_rl.data.template import fill_template, template_fields
+from paddle_rl.data.template import fill_template, spaced_fields, template_fields
 from paddle_rl.errors import UserError
 
 _ROWS_SEARCHED = 100
@@ -34,6 +37,7 @@ class Example:
     columns: Row
     preformatted: bool  # PaddleNLP's `src` already holds its role markers
     answers: tuple[Content, ...] = ()  # a demonstration, or a chosen and a rejected answer
+    context: Context = field(default_factory=Context)
 
 
 def as_list(value: str | list[str] | None) -> list[str]:
@@ -48,27 +52,17 @@ def header_names(config: DataConfig, source: Source, kind: Kind) -> list[str]:
     return [*([chosen] if chosen else columns.PROMPT_NAMES), *fields, *answers.get(kind, [])]
 
 
-class Cells:
-    """One row, with decimal numbers as the file spells them."""
-
-    def __init__(self, table: Table, index: int) -> None:
-        self._table, self._index, self._row = table, index, table.row(index)
-        # A reward function asks for `answer` whether the file says "answer" or "Answer".
-        self.columns = {fold(name): value for name, value in self._row.items()} | self._row
-
-    def __getitem__(self, column: Column) -> Any:
-        value = column.of(self._row)
-        alone = value[0] if isinstance(value, list) and len(value) == 1 else value
-        return column.of(self._table.as_written(self._index)) if isinstance(alone, float) else value
-
-
 class Layout:
     """Of a table of prompts."""
 
     def __init__(self, table: Table, rows: range, source: Source, config: DataConfig) -> None:
-        head = list(table.scan(rows[:_ROWS_SEARCHED]))
         # The section's keys describe the user's files, not a task's own columns.
         keys = DataConfig() if source.task else config
+        self._ignored = set(map(fold, keys.ignore_columns))
+        self.head = head = [
+            {name: cell for name, cell in row.items() if fold(name) not in self._ignored}
+            for row in table.scan(rows[:_ROWS_SEARCHED])
+        ]
         self._templates = as_list(config.prompt_template)
         self._level = source.level
         self._level_column = None
@@ -76,22 +70,62 @@ class Layout:
             self._level_column = choose_column(head, keys.level_key, ["level"], "data.level_key", table.name)
         prompt_key = source.prompt_key or keys.prompt_key
         self.prompt = choose_column(head, prompt_key, columns.PROMPT_NAMES, "data.prompt_key", table.name)
+        self._erniekit = fold(str(self.prompt)) == "src" and erniekit.is_erniekit(head)
         self.label: Column | None = None
         self._label_after = source.label_after or keys.label_after
         self._response_template = config.response_template
         self._find_answers(head, table.name, source, keys)
-        self._fields = self._find_fields(head, table.name)
-        if self._templates and self.prompt not in self._fields.values():
+        self.fields = self._find_fields(head, table.name)
+        if self._templates and self.prompt not in self.fields.values():
             self.prompt = None
-        self._others = [column for column in self._fields.values() if column != self.prompt]
+        self._others = [column for column in self.fields.values() if column != self.prompt]
         self._prompt_name = fold(str(self.prompt))
+        self._taken = self._ignored | {fold(column.path[0]) for column in self._named_columns()}
+        self._expected = context.usable_columns(head)
+        self._masks = [name for name in self._mask_names() if name not in self._taken]
+        is_alpaca = self._prompt_name == "instruction" and "input" not in self._taken
+        self._input = (Column.find(head, "input") or Column(("input",))) if is_alpaca else None
 
     def __str__(self) -> str:
         return f"prompt: {self.prompt or 'the template'}, label: {self.label or 'none'}"
 
+    def _named_columns(self) -> list[Column]:
+        return list(filter(None, (self.prompt, self.label, self._level_column, *self.fields.values())))
+
+    def _mask_names(self) -> list[str]:
+        return ["label"] if self._erniekit else []
+
+    def uses(self, name: str, values: Collection[Any]) -> str | None:
+        """What a column with such values is used as: nothing if `str(self)` says it, and None if it is unused."""
+        folded = fold(name)
+        if folded in self._ignored:
+            return "ignored"
+        if self._level_column and name == self._level_column.path[0]:
+            return "level"
+        if any(name == column.path[0] for column in self._others):
+            return "in the template"
+        if folded in self._taken:
+            return ""
+        if self._input and folded == "input":
+            return "after the prompt"
+        if self._prompt_name == "src" and folded in ("tgt", "is_system") and self._erniekit:
+            return "earlier turns"
+        if folded in self._masks and any(is_mask(folded, value) for value in values):
+            return "mask"
+        if folded in context.USES and any(context.is_usable(folded, value) for value in values):
+            return context.USES[folded]
+        return None
+
     def _find_label(self, head: Sequence[Row], where: str, source: Source, keys: DataConfig) -> None:
         chosen = source.label_key or keys.label_key
-        self.label = choose_column(head, chosen, columns.LABEL_NAMES, "data.label_key", where)
+        usual = [
+            name
+            for name in columns.LABEL_NAMES
+            if any(Column(tuple(name.split("."))).of(row) not in (None, "") for row in head)
+        ]
+        if self._erniekit and any(is_mask("label", erniekit.FLAGS.of(row)) for row in head) and "tgt" in usual:
+            usual.remove("label")
+        self.label = choose_column(head, chosen, usual or columns.LABEL_NAMES, "data.label_key", where)
         if self.label is None and self._label_after:
             raise missing_column(head, where, "label")
 
@@ -103,7 +137,8 @@ class Layout:
     def _find_fields(self, head: Sequence[Row], where: str) -> dict[str, Column]:
         fields = {}
         for template in self._templates:
-            if not (names := template_fields(template)):
+            spaced = {name: column for name in spaced_fields(template) if (column := Column.find(head, name))}
+            if not (names := template_fields(template)) and not spaced:
                 raise UserError("data.prompt_template has no {prompt} or {column}, so all prompts would be the same.")
             for name in names:
                 column = self.prompt if name == "prompt" else Column.find(head, name)
@@ -113,17 +148,19 @@ class Layout:
                         f"To keep the braces as text, write {{{{{name}}}}}."
                     )
                 fields[name] = column
+            fields |= spaced
         return fields
 
     @property
     def columns_read(self) -> set[str]:
-        return {column.path[0] for column in (self.prompt, self.label, self._level_column, *self._others) if column}
+        """By `question_of` and `level_of`."""
+        return {column.path[0] for column in (*self._named_columns(), self._input) if column}
 
     def level_of(self, row: Row) -> str | None:
         return as_level(self._level_column.of(row)) if self._level_column else self._level
 
     def _label_in(self, value: Any) -> str | None:
-        label = as_label(value)
+        label = as_label(erniekit.last_turn(value) if self._erniekit and fold(str(self.label)) == "tgt" else value)
         if self._label_after is None:
             return label
         _, found, rest = (label or "").rpartition(self._label_after.strip() or self._label_after)
@@ -137,7 +174,15 @@ class Layout:
         """Checks the row, and gives the text by which the same question is recognised in another set."""
         if self.label and self._label_after:
             self._label_in(self.label.of(row))
-        text = asked_in(as_content(self.prompt.of(row), self.prompt), self.prompt) if self.prompt else ""
+        text = ""
+        if self.prompt:
+            value = self.prompt.of(row)
+            if self._prompt_name == "src" and (turns := erniekit.turns_in(value)):
+                value = "\n".join(map(str, turns))
+            elif self._input:
+                value = _with_input(value, self._input.of(row))
+            content = as_content(value, self.prompt)
+            text = content if isinstance(content, str) else asked_in(content, self.prompt)
         for column in self._others:
             if (value := column.of(row)) is None:
                 raise RowError(f"'{column}' is missing, and data.prompt_template needs it. Fill it in.")
@@ -146,16 +191,34 @@ class Layout:
 
     def example(self, table: Table, index: int, template: int) -> Example:
         row = Cells(table, index)
-        content, reply = without_reply(as_content(row[self.prompt], self.prompt) if self.prompt else "")
+        content, reply = self._content(row), ""
         label = self._label_in(row[self.label]) if self.label else None
         # A whole conversation ends in its answer; a prompt that ends in a reply asks for it to be continued.
-        if self._prompt_name == "messages":
-            label, reply = label or as_label(reply), ""
-        return Example(self._filled(content, row, template), reply, label, row.columns, self._prompt_name == "src")
+        if self._prompt_name not in columns.CONVERSATION_NAMES:
+            content, reply = without_reply(content)
+        elif isinstance(content, list) and content[-1]["role"] == "assistant":
+            content, label = content[:-1], label or as_label(content[-1]["content"])
+        example = self._example(row, self._filled(content, row, template), reply)
+        if isinstance(mask := example.context.mask, Sequence) and mask and not mask[-1]:
+            raise NothingToLearn("its 'label' excludes the last reply from training.")
+        return replace(example, label=label)
+
+    def _content(self, row: Cells) -> Content:
+        if not self.prompt:
+            return ""
+        value = erniekit.last_turn(row[self.prompt]) if self._prompt_name == "src" else row[self.prompt]
+        return as_content(_with_input(value, row[self._input]) if self._input else value, self.prompt)
+
+    def _example(self, row: Cells, content: Content, prefill: str) -> Example:
+        around = read_context(row, self._taken, self._expected, self._masks)
+        if self._prompt_name == "src":
+            around = erniekit.with_earlier_turns(around, row)
+        preformatted = self._prompt_name == "src" and not (self._erniekit or around.system or around.history)
+        return Example(content, prefill, None, row.columns, preformatted, context=around)
 
     def _filled(self, content: Content, row: Cells, template: int) -> Content:
         def filled(text: str) -> str:
-            values = {name: text if column == self.prompt else row[column] for name, column in self._fields.items()}
+            values = {name: text if column == self.prompt else row[column] for name, column in self.fields.items()}
             return fill_template(self._templates[template], values)
 
         if not self._templates:
@@ -164,6 +227,13 @@ class Layout:
             return filled(content)
         last = max(place for place, message in enumerate(content) if message["role"] == "user")
         return [*content[:last], {**content[last], "content": filled(content[last]["content"])}, *content[last + 1 :]]
+
+
+def _with_input(instruction: Any, given: Any) -> Any:
+    """Alpaca's two columns, joined as LLaMA-Factory joins them."""
+    if not isinstance(instruction, str | None) or as_label(given) is None:
+        return instruction
+    return "\n".join(filter(None, [instruction, given if isinstance(given, str) else as_label(given)]))
 
 
 def missing_column(head: Sequence[Row], where: str, role: str) -> UserError:
@@ -183,6 +253,9 @@ def asked_in(content: Content, column: Column) -> str:
 
 def without_reply(content: Content) -> tuple[Content, str]:
     """The content without a last message of the assistant's, and that message's text."""
-    if isinstance(content, list) and content[-1]["role"] == "assistant":
-        return content[:-1], content[-1]["content"]
-    return content, ""
+    if isinstance(content, str) or content[-1]["role"] != "assistant":
+        return content, ""
+    if "tool_calls" in content[-1]:
+        raise RowError("the prompt ends in a tool call, which cannot be continued. Add its result, or remove it.")
+    thought = reasoning.reasoning_of(content[-1])
+    return content[:-1], (thought and reasoning.as_block(thought)) + content[-1]["content"]

@@ -8,6 +8,7 @@ import numpy as np
 
 from paddle_rl.batch.records import Ints
 from paddle_rl.config.data import CurriculumConfig, DataConfig
+from paddle_rl.data.columns import fold
 from paddle_rl.data.dataset import Dataset
 from paddle_rl.data.readers import read_table
 from paddle_rl.data.tables import Spool
@@ -40,7 +41,8 @@ def _by_name(data: Dataset, items: Ints, config: DataConfig, curriculum: Curricu
                 "Set data.level_key, a 'level' for each source, or data.curriculum.measured."
             )
         pools[name] = items[numbers == number]
-    order = curriculum.levels or _natural_order(list(pools), config)
+    spellings = {fold(name): name for name in pools}
+    order = [spellings.get(fold(name), name) for name in curriculum.levels or _natural_order(list(pools), config)]
     if set(order) != set(pools):
         raise UserError(
             f"data.curriculum.levels must list exactly the levels of the training prompts: {', '.join(pools)}. "

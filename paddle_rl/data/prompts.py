@@ -10,10 +10,12 @@ import numpy as np
 
 from paddle_rl.batch.records import Ints, Prompt
 from paddle_rl.config.data import DataConfig, Kind
-from paddle_rl.data.answers import AnswerRenderer
-from paddle_rl.data.dataset import Dataset
+from paddle_rl.data.answers import PairRenderer
+from paddle_rl.data.dataset import Dataset, Rewards
+from paddle_rl.data.demonstrations import DemonstrationRenderer
 from paddle_rl.data.levels import split_by_level
 from paddle_rl.data.rendering import Renderer
+from paddle_rl.data.skipped import Skipped
 from paddle_rl.data.stream import PromptStream
 from paddle_rl.data.tokenizer import Tokenizer
 from paddle_rl.errors import UserError
@@ -24,7 +26,7 @@ logger = logging.getLogger(__name__)
 # Tokenising a million prompts takes minutes, so a large set is measured on a sample and filtered as it is drawn.
 _MEASURE_ALL_UP_TO = 20_000
 _SAMPLE = 2_000
-_RENDERED_IN_FULL = 100
+_RENDERERS = {"prompts": Renderer, "demonstrations": DemonstrationRenderer, "pairs": PairRenderer}
 
 
 @dataclass(frozen=True)
@@ -36,24 +38,36 @@ class Prompts:
 
 
 def load_prompts(
-    config: DataConfig, tokenizer: Tokenizer, seed: int, *, kind: Kind = "prompts", training: bool = True
+    config: DataConfig,
+    tokenizer: Tokenizer,
+    seed: int,
+    *,
+    kind: Kind = "prompts",
+    training: bool = True,
+    rewards: Rewards | None = None,
+    eval_rewards: Rewards | None = None,
 ) -> Prompts:
-    """Demonstrations and pairs come with their `answers`. Without `training`, the stream is empty."""
-    renderer = Renderer(config, tokenizer) if kind == "prompts" else AnswerRenderer(config, tokenizer, kind)
+    """Demonstrations and pairs come with their `answers`. Without `training`, the stream is empty.
+
+    Rows that their rewards could never score are skipped.
+    """
+    renderer = _RENDERERS[kind](config, tokenizer)
     stream, fingerprint = PromptStream(None, {}, size=0, seed=seed, shuffle=False), ""
     trained_questions = np.zeros(0, np.int64)
     sets = {}
     if config.train and (training or config.holdout is not None):
-        train = Dataset(config.train, "data.train", "train", config, renderer)
+        train = Dataset(config.train, "data.train", "train", config, renderer, rewards)
         rows = train.rows
         if config.holdout is not None:
             rows, held_out = _hold_out(train, config.holdout)
-            sets["holdout" if config.eval else ""] = train, held_out
+            sets["holdout" if config.eval else ""] = train.scored_by(eval_rewards), held_out
         trained_questions = train.questions[rows]
         if training:
             stream, fingerprint = _training_stream(train, train.items_of(rows), config, seed)
+            tokenizer.taught_stop_tokens = renderer.chat.ends.taught & set(tokenizer.added_tokens)
+            _report_stop_tokens(tokenizer)
     for name, sources in config.eval.items():
-        data = Dataset(sources, f"data.eval.{name}".rstrip("."), "eval", config, renderer)
+        data = Dataset(sources, f"data.eval.{name}".rstrip("."), "eval", config, renderer, eval_rewards)
         sets[name] = data, data.rows
     evaluation: dict[str, Sequence[Prompt]] = {}
     leaked = {}
@@ -64,6 +78,11 @@ def load_prompts(
             leaked[name] = count
             logger.warning("%s", diagnose_leak(name, count))
     return Prompts(stream, evaluation, fingerprint, leaked)
+
+
+def _report_stop_tokens(tokenizer: Tokenizer) -> None:
+    if new := sorted(tokenizer.taught_stop_tokens - tokenizer.stop_tokens):
+        logger.info("Replies end in %s, so the trained model will stop there too.", " or ".join(new))
 
 
 def _fixed_order(count: int) -> Ints:
@@ -87,18 +106,20 @@ def _hold_out(data: Dataset, fraction: float) -> tuple[Ints, Ints]:
 def _training_stream(data: Dataset, items: Ints, config: DataConfig, seed: int) -> tuple[PromptStream, str]:
     exact = len(items) <= _MEASURE_ALL_UP_TO or config.overlong == "error"
     measured = items if exact else np.sort(items[_fixed_order(len(items))[:_SAMPLE]])
-    overlong, digest = data.survey(measured)
-    dropped = [item for item in overlong if config.overlong == "drop" or data.prompt(item) is None]
-    _report_overlong(data, overlong, dropped, len(measured), len(items))
-    for item in np.setdiff1d(measured, dropped)[:_RENDERED_IN_FULL].tolist():
-        data.prompt(int(item))  # raises for rows of a shape that cannot be trained on
-    size = round(len(items) * (1 - len(dropped) / len(measured)))
+    survey = data.survey(measured)
+    dropped = [one for one in survey.overlong if config.overlong == "drop" or data.prompt(one, survey.skipped) is None]
+    dropped = [item for item in dropped if item not in data.unusable]
+    survey.skipped.report(len(measured), None if exact else len(items))
+    _report_overlong(data, survey.overlong, dropped, survey.skipped, len(measured), len(items))
+    # Unusable rows keep their place in the order and are passed over, so whether one is usable moves no other.
+    size = round(len(items) * (1 - (len(dropped) + survey.skipped.count) / len(measured)))
+    digest = survey.digest
     fingerprint = digest if exact else hashlib.sha256(f"{digest} {len(items)} {data.checksum}".encode()).hexdigest()
     if exact:
         items = np.setdiff1d(items, np.array(dropped, np.int64))
     stream = partial(PromptStream, data, size=size, seed=seed, shuffle=config.shuffle)
     if config.curriculum is not None:
-        pools = split_by_level(data, items, config, config.curriculum)
+        pools = _usable(data, split_by_level(data, items, config, config.curriculum), "The level ")
         logger.info("Levels, easiest first: %s", ", ".join(f"{name} ({len(pool):,})" for name, pool in pools.items()))
         fingerprint = hashlib.sha256(fingerprint.encode() + np.concatenate(list(pools.values())).tobytes()).hexdigest()
         return stream(pools, curriculum=config.curriculum), fingerprint
@@ -107,30 +128,39 @@ def _training_stream(data: Dataset, items: Ints, config: DataConfig, seed: int) 
         return stream({"data.train": items}), fingerprint
     sources = data.sources[data.rows_of(items)]
     pools = {f"data.train.{number}": items[sources == number] for number in range(len(weights))}
+    return stream(_usable(data, pools, ""), weights=weights), fingerprint
+
+
+def _usable(data: Dataset, pools: dict[str, Ints], noun: str) -> dict[str, Ints]:
     for name, pool in pools.items():
-        if not len(pool):
-            raise UserError(f"{name} has no prompt left to train on. Raise {data.limit}, or remove it.")
-    return stream(pools, weights=weights), fingerprint
+        if len(pool) <= len(data.unusable) and data.unusable.issuperset(pool.tolist()):
+            raise UserError(
+                f"{noun}{name} has no prompt left to train on. Mend its rows, raise {data.limit}, or remove it."
+            )
+    return pools
 
 
 def _evaluation_prompts(data: Dataset, items: Ints, config: DataConfig) -> dict[int, Prompt]:
     prompts: dict[int, Prompt] = {}
-    dropped = []
+    dropped, skipped = [], Skipped(data.key)
     for item in items[_fixed_order(len(items))].tolist():
         if len(prompts) == config.eval_limit:
             break
-        if (prompt := data.prompt(item)) is None:
-            dropped.append(item)
-        else:
+        if (prompt := data.prompt(item, skipped)) is not None:
             prompts[item] = prompt
+        elif item not in data.unusable:
+            dropped.append(item)
     seen = np.array(sorted([*prompts, *dropped]))
-    overlong = data.survey(seen)[0] if config.overlong == "truncate" else sorted(dropped)
-    _report_overlong(data, overlong, sorted(dropped), len(seen), len(seen))
+    skipped.report(count := len(seen) + skipped.count)
+    overlong = data.survey(seen).overlong if config.overlong == "truncate" else sorted(dropped)
+    _report_overlong(data, overlong, sorted(dropped), skipped, count, count)
     return dict(sorted(prompts.items()))
 
 
-def _report_overlong(data: Dataset, overlong: list[int], dropped: list[int], measured: int, total: int) -> None:
-    if len(dropped) == measured:
+def _report_overlong(
+    data: Dataset, overlong: list[int], dropped: list[int], skipped: Skipped, measured: int, total: int
+) -> None:
+    if len(dropped) + skipped.count == measured:
         raise UserError(f"{data.key}: every prompt is longer than {data.limit}, chat markers included. Raise it.")
     for verb, items in ("dropped", dropped), ("truncated", sorted(set(overlong) - set(dropped))):
         if items:

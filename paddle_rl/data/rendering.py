@@ -3,10 +3,13 @@
 import logging
 import re
 from collections.abc import Sequence
+from itertools import takewhile
 
 from paddle_rl.batch.records import Ints, Message, Prompt
 from paddle_rl.config.data import DataConfig, Kind
+from paddle_rl.data import reasoning
 from paddle_rl.data.columns import Content, RowError
+from paddle_rl.data.conversation import Chat, Conversation
 from paddle_rl.data.layout import Example
 from paddle_rl.data.tokenizer import Tokenizer
 from paddle_rl.errors import UserError
@@ -15,6 +18,10 @@ logger = logging.getLogger(__name__)
 
 _SHORTEST_CUT = 32  # characters; room for the role's name that follows a marker
 UNSEEN_TOKENS = 4  # a BOS token and word-start marks, which no byte of the text stands for
+
+
+class Overlong(RowError):
+    """Under `overlong: error`, which asks for a refusal."""
 
 
 class Renderer:
@@ -29,9 +36,12 @@ class Renderer:
         self._markers = re.compile("(" + ("|".join(map(re.escape, tokenizer.markers)) or "(?!)") + ")")
         self._warned_of_bos = False
         self.limit: int = getattr(config, self.limit_key)
+        self.notes: set[str] = set()  # about the rows just rendered, for the caller to report with their place
+        self.chat = Chat(tokenizer, self.notes.add)
 
     def is_overlong(self, example: Example) -> bool:
-        text, chat = self._text(example, self._content(example))
+        """Raises for an example that cannot be rendered."""
+        text, _, chat = self._text(example, self._content(example))
         # A token is at least a byte, so most prompts are known to fit without being tokenised.
         return len(text.encode()) + UNSEEN_TOKENS > self.limit and len(self._encode(text, chat)) > self.limit
 
@@ -56,22 +66,35 @@ class Renderer:
 
     def _refuse_overlong(self, tokens: int) -> None:
         if self._config.overlong == "error":
-            raise RowError(
+            raise Overlong(
                 f"the row has {tokens} tokens, and data.{self.limit_key} is {self.limit}. "
                 "Raise it, or set data.overlong to drop or truncate."
             )
 
+    def _system(self, example: Example) -> str | None:
+        return example.context.system or self._config.system_prompt
+
     def _content(self, example: Example) -> Content:
-        content, system = example.content, self._config.system_prompt
-        if isinstance(content, str):
-            if system is not None and self._has_markers(content):
+        """Text stays text unless the row has earlier turns. Messages get the system message."""
+        content, history = example.content, example.context.history
+        if isinstance(content, str) and not history:
+            if self._config.system_prompt is not None and self._has_markers(content):
                 raise RowError("the prompt has its own chat markers, so data.system_prompt has no place. Remove it.")
             return content
         if self._config.chat is False:
             raise RowError("the prompt is a list of chat messages, but data.chat is false. Remove data.chat.")
-        if system is not None and content[0]["role"] != "system":
-            return [{"role": "system", "content": system}, *content]
-        return content
+        messages = [{"role": "user", "content": content}] if isinstance(content, str) else content
+        opening = list(takewhile(lambda message: message["role"] == "system", messages))
+        messages = [*opening, *history, *messages[len(opening) :]]
+        if messages[0]["role"] != "system":
+            return self._with_system(example, messages)
+        if example.context.system and example.context.system.strip() not in messages[0]["content"]:
+            self.notes.add("the messages have a system message of their own, so the system column is left out.")
+        return messages
+
+    def _with_system(self, example: Example, messages: list[Message]) -> list[Message]:
+        system = self._system(example)
+        return messages if system is None else [{"role": "system", "content": system}, *messages]
 
     def _has_markers(self, text: str) -> bool:
         return self._config.chat is not True and self._markers.match(text.lstrip()) is not None
@@ -79,29 +102,50 @@ class Renderer:
     def _is_chat(self, example: Example, content: Content) -> bool:
         if not isinstance(content, str) or self._config.chat is not None:
             return self._config.chat is not False
-        return self._tokenizer.has_chat_template and not (example.preformatted or self._has_markers(content))
+        if not self._tokenizer.has_chat_template or self._has_markers(content):
+            return False
+        if example.preformatted and isinstance(example.columns.get("src"), list) and not self._markers.search(content):
+            self.notes.add(
+                "'src' is taken as plain text, as in PaddleNLP. Set data.chat=true to apply the chat template, as "
+                "ERNIEKit does, or data.chat=false to confirm this."
+            )
+        return not example.preformatted
 
-    def _messages(self, content: Content) -> list[Message]:
-        if not isinstance(content, str):
+    def _messages(self, example: Example, content: Content) -> list[Message]:
+        return (
+            self._with_system(example, [{"role": "user", "content": content}]) if isinstance(content, str) else content
+        )
+
+    def _conversation(self, example: Example, messages: Sequence[Message]) -> Conversation:
+        return Conversation(self.chat, messages, example.context.arguments)
+
+    def _text(self, example: Example, content: Content) -> tuple[str, str, bool]:
+        """The prompt's whole text, the end of it that starts the reply, and whether the chat template made it."""
+        prefill = self._config.prefill
+        if not self._is_chat(example, content):
+            text = self._plain_text(example, str(content))
+            if reasoning.opens_block(prefill):
+                return *reasoning.with_prefill(text, prefill), False
+            return text + prefill, prefill, False
+        conversation = self._conversation(example, self._messages(example, content))
+        if example.prefill:
+            text, prefill = conversation.continued(example.prefill + prefill)
+        else:
+            text, prefill = reasoning.with_prefill(conversation.prompt(), prefill)
+        self._check_bos(text)
+        return text, prefill, True
+
+    def _plain_text(self, example: Example, content: str) -> str:
+        if example.context.arguments:
+            self.notes.add("the prompt is plain text, so its tools and template arguments are left out. See data.chat.")
+        system = self._system(example)
+        if system and self._has_markers(content):
+            if system.strip() not in content:
+                self.notes.add("the prompt has its own chat markers, so the system column is left out.")
             return content
-        system = self._config.system_prompt
-        return [
-            *([] if system is None else [{"role": "system", "content": system}]),
-            {"role": "user", "content": content},
-        ]
+        return f"{system}\n\n{content}" if system else content
 
-    def _text(self, example: Example, content: Content) -> tuple[str, bool]:
-        """The prompt's whole text, and whether the chat template made it."""
-        system, prefill = self._config.system_prompt, example.prefill + self._config.prefill
-        if self._is_chat(example, content):
-            return self._render(self._messages(content), add_generation_prompt=True) + prefill, True
-        return (f"{system}\n\n" if system else "") + f"{content}{prefill}", False
-
-    def _render(self, messages: Sequence[Message], *, add_generation_prompt: bool) -> str:
-        try:
-            text = self._tokenizer.render_chat(messages, add_generation_prompt=add_generation_prompt)
-        except UserError as error:
-            raise RowError(str(error)) from error
+    def _check_bos(self, text: str) -> None:
         if not text.startswith(self._tokenizer.bos) and not self._warned_of_bos:
             self._warned_of_bos = True
             logger.warning(
@@ -109,17 +153,17 @@ class Renderer:
                 "template decides; if the model needs the token, begin the template with {{ bos_token }}.",
                 self._tokenizer.bos,
             )
-        return text
 
     def _encode(self, text: str, chat: bool) -> Ints:
         return self._tokenizer.encode(text, add_special_tokens=False) if chat else self._tokenizer.encode_prompt(text)
 
     def _prompt(self, example: Example, content: Content, level: str | None) -> Prompt:
-        text, chat = self._text(example, content)
+        text, prefill, chat = self._text(example, content)
         ids = self._encode(text, chat)
         if not len(ids):
             raise RowError("the prompt gives no tokens. Fill it in, or remove the row.")
-        return Prompt(ids, text, content, example.prefill + self._config.prefill, example.label, level, example.columns)
+        messages, arguments = (self._messages(example, content), example.context.arguments) if chat else ([], {})
+        return Prompt(ids, text, content, prefill, example.label, level, example.columns, (), messages, arguments)
 
     def _shorten(self, content: Content, characters: int) -> Content:
         """Cuts the middle out of each stretch between markers that is longer than `characters`."""

@@ -4,10 +4,12 @@ import glob
 import re
 from collections.abc import Callable, Collection, Sequence
 from fnmatch import fnmatchcase
+from itertools import chain
 from pathlib import Path
-from typing import Any, Literal
+from typing import Literal
 
 import yaml
+from pydantic import BaseModel
 
 from paddle_rl.config.data import SPLIT, Source
 from paddle_rl.data.hub import Repository, is_hub_name, similar_path
@@ -24,6 +26,7 @@ _SPLIT_WORDS = {
     "test": ("test", "testing", "eval", "evaluation"),
     "validation": ("validation", "valid", "val", "dev"),
 }
+_MAX_CARD_CHARACTERS = 4 * 2**20
 _NOT_DATA = ("dataset_info.json", "dataset_infos.json", "dataset_dict.json", "state.json", "config.json")
 
 
@@ -128,7 +131,7 @@ def _choose(
     else:
         if source.subset is not None:
             folders = sorted({name.split("/")[0] for name in data if "/" in name})
-            prefix = _choose_subset({folder: {} for folder in folders}, source.subset, where) + "/"
+            prefix = _choose_subset({folder: _Subset() for folder in folders}, source.subset, where) + "/"
             data = [name for name in data if name.startswith(prefix)]
         splits = _splits_by_name(data)
     usual = [name for name, words in _SPLIT_WORDS.items() if split in words]
@@ -148,19 +151,50 @@ def _choose(
     return files
 
 
-def _declared_subsets(card: Path) -> dict[str, dict[str, Any]]:
-    front_matter = re.match(r"\s*---\n(.*?)\n---", card.read_text(encoding="utf-8-sig", errors="replace"), re.DOTALL)
+class _Files(BaseModel, coerce_numbers_to_str=True):
+    split: str = ""
+    path: str | list[str] = []
+
+
+class _Subset(BaseModel, coerce_numbers_to_str=True):
+    config_name: str = "default"
+    default: bool = False
+    data_dir: str | None = None
+    data_files: str | _Files | list[str | _Files] | None = None
+
+
+def _declared_subsets(card: Path) -> dict[str, _Subset]:
+    with card.open(encoding="utf-8-sig", errors="replace") as file:
+        front_matter = re.match(r"\s*---\n(.*?)\n---", text := file.read(_MAX_CARD_CHARACTERS), re.DOTALL)
+    remedy = "Mend it, or name the files themselves."
+    if not front_matter:
+        if len(text) == _MAX_CARD_CHARACTERS and text.lstrip().startswith("---"):
+            raise UserError(f"The header of {card} is longer than {_MAX_CARD_CHARACTERS:,} characters. {remedy}")
+        return {}
     try:
-        declared = yaml.safe_load(front_matter[1]) if front_matter else None
-    except yaml.YAMLError as error:
-        raise UserError(f"The header of {card} is not valid YAML. Mend it, or name the files themselves.") from error
-    subsets = declared.get("configs") if isinstance(declared, dict) else None
-    return {str(one.get("config_name", "default")): one for one in subsets or [] if isinstance(one, dict)}
+        if _expanded_size(yaml.compose(front_matter[1], yaml.SafeLoader), {}) > _MAX_CARD_CHARACTERS:
+            raise UserError(f"The aliases in the header of {card} expand to too many values. {remedy}")
+        declared = yaml.safe_load(front_matter[1])
+        subsets = declared.get("configs") if isinstance(declared, dict) else None
+        return {one.config_name: one for one in map(_Subset.model_validate, subsets or [])}
+    except UserError:
+        raise
+    except Exception as error:  # PyYAML lets many kinds out
+        raise UserError(f"The header of {card} is not valid YAML, or its 'configs' cannot be read. {remedy}") from error
 
 
-def _choose_subset(subsets: dict[str, dict[str, Any]], chosen: str | None, where: str) -> str:
+def _expanded_size(node: yaml.Node | None, sizes: dict[int, int]) -> int:
+    if not isinstance(node, yaml.CollectionNode):
+        return 1
+    if id(node) not in sizes:
+        children = chain.from_iterable(node.value) if isinstance(node, yaml.MappingNode) else node.value
+        sizes[id(node)] = 1 + sum(_expanded_size(child, sizes) for child in children)
+    return sizes[id(node)]
+
+
+def _choose_subset(subsets: dict[str, _Subset], chosen: str | None, where: str) -> str:
     if chosen is None:
-        marked = [name for name, subset in subsets.items() if subset.get("default") or len(subsets) == 1]
+        marked = [name for name, subset in subsets.items() if subset.default or len(subsets) == 1]
         chosen = next((name for name in (*marked, "default", "main") if name in subsets), None)
     if chosen is None or chosen not in subsets:
         cause = "has several subsets" if chosen is None else f"has no subset '{chosen}'"
@@ -168,14 +202,14 @@ def _choose_subset(subsets: dict[str, dict[str, Any]], chosen: str | None, where
     return chosen
 
 
-def _declared_splits(subset: dict[str, Any], data: Sequence[str]) -> dict[str, list[str]]:
-    folder = f"{subset['data_dir'].rstrip('/')}/" if subset.get("data_dir") else ""
-    declared = subset.get("data_files")
+def _declared_splits(subset: _Subset, data: Sequence[str]) -> dict[str, list[str]]:
+    folder = f"{subset.data_dir.rstrip('/')}/" if subset.data_dir else ""
+    declared = subset.data_files
     if declared is None:
         return _splits_by_name([name for name in data if name.startswith(folder)])
     splits: dict[str, list[str]] = {}
     for entry in declared if isinstance(declared, list) else [declared]:
-        split, paths = (entry.get("split", ""), entry.get("path", [])) if isinstance(entry, dict) else ("", entry)
+        split, paths = (entry.split, entry.path) if isinstance(entry, _Files) else ("", entry)
         for path in [paths] if isinstance(paths, str) else paths:
             pattern = folder + path.removeprefix("./").replace("**/", "*")
             splits.setdefault(split, []).extend(name for name in data if fnmatchcase(name, pattern))

@@ -1,9 +1,8 @@
 """The endless, resumable order of training prompts."""
 
 import copy
-import logging
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -11,13 +10,13 @@ import numpy as np
 
 from paddle_rl.batch.records import Episode, Ints, Prompt
 from paddle_rl.config.data import CurriculumConfig
+from paddle_rl.config.rewards import PENALTY_NAMES
 from paddle_rl.data.curriculum import Probabilities, level_probabilities
 from paddle_rl.data.dataset import Dataset
 from paddle_rl.errors import UserError
 
-logger = logging.getLogger(__name__)
-
 _ORDER, _POOL = 1, 2  # independent random streams
+_ROUNDING = 1e-12  # left by adding a penalty and taking it off again
 
 
 class PromptStream:
@@ -69,17 +68,25 @@ class PromptStream:
         other.restore(self.state())
         return [other._next() for _ in range(count if self._pools else 0)]
 
+    def in_order(self) -> Iterator[Prompt]:
+        """One epoch, in the order of the rows."""
+        items = np.sort(np.concatenate(self._pools)).tolist() if self._pools else []
+        return filter(None, map(self._data.prompt, items)) if self._data else iter(())
+
     def observe(self, episodes: Sequence[Episode]) -> None:
         """Takes a step's episodes from all ranks, those of groups without a signal too."""
         if self._curriculum is None or self._curriculum.name != "adaptive":
             return
-        groups: dict[str | None, dict[int, set[float]]] = defaultdict(lambda: defaultdict(set))
+        groups: dict[str | None, dict[int, list[float]]] = defaultdict(lambda: defaultdict(list))
         for episode in episodes:
-            if episode.score.value is not None:
-                groups[episode.sample.prompt.level][episode.sample.group].add(episode.score.value)
+            if episode.score.value is not None:  # before the penalties, which differ among wrong answers too
+                earned = episode.score.value - sum(episode.score.parts.get(name, 0.0) for name in PENALTY_NAMES)
+                groups[episode.sample.prompt.level][episode.sample.group].append(earned)
         for pool, name in enumerate(self._names):
             if name in groups:
-                share = np.mean([len(rewards) > 1 for rewards in groups[name].values()])
+                share = np.mean(
+                    [np.ptp(earned) > _ROUNDING * max(1, *np.abs(earned)) for earned in groups[name].values()]
+                )
                 self._signal[pool] += (1 - self._curriculum.smoothing) * (share - self._signal[pool])
 
     def metrics(self) -> dict[str, float]:
@@ -121,11 +128,11 @@ class PromptStream:
         for _ in range(2 * len(self._pools[pool])):
             epoch, place = divmod(self._taken[pool], len(self._pools[pool]))
             self._taken[pool] += 1
-            if (prompt := _usable(self._data, int(self._order(pool, epoch)[place]))) is not None:
+            if (prompt := self._data.prompt(int(self._order(pool, epoch)[place]))) is not None:
                 self._cursor += 1
                 return replace(prompt, level=self._names[pool]) if self._curriculum else prompt
             self._skipped += 1
-        raise UserError(f"No prompt of '{self._names[pool]}' fits in {self._data.limit}. Raise it.")
+        raise UserError(f"No prompt of '{self._names[pool]}' is usable and fits in {self._data.limit}. Raise it.")
 
     def _order(self, pool: int, epoch: int) -> Ints:
         if not self._shuffle:
@@ -134,15 +141,3 @@ class PromptStream:
             random = np.random.default_rng([_ORDER, self._seed, pool, epoch])
             self._orders[pool] = epoch, random.permutation(self._pools[pool])
         return self._orders[pool][1]
-
-
-def _usable(data: Dataset, item: int) -> Prompt | None:
-    """In a set too large to be rendered at the start, a row may be over-long or unfit for the chat template."""
-    try:
-        prompt = data.prompt(item)
-    except UserError as error:  # to end the run would lose it, since a mended file cannot be resumed
-        logger.warning("Skipped %s", error)
-        return None
-    if prompt is None:
-        logger.debug("Skipped %s, which is longer than %s.", data.where(item), data.limit)
-    return prompt

@@ -72,6 +72,10 @@ class Table(ABC):
         """The row with decimal numbers as the text that the file has, so that a label of 1.50 is not 1.5."""
         return self.row(index)
 
+    def unpadded(self, cell: Any) -> Any:
+        """The cell as it was before this format stored it."""
+        return cell
+
     def where(self, index: int) -> str:
         return f"{self.name}, row {index + 1}"
 
@@ -174,6 +178,14 @@ class ParquetTable(Table):
     def __len__(self) -> int:
         return self._starts[-1]
 
+    def unpadded(self, cell: Any) -> Any:
+        """Parquet gives each object the keys of all others in its column, as nulls, and a map as a list of pairs."""
+        if isinstance(cell, dict):
+            return {key: self.unpadded(value) for key, value in cell.items() if value is not None}
+        if isinstance(cell, list) and cell and isinstance(cell[0], tuple):
+            return {key: self.unpadded(value) for key, value in cell}
+        return [self.unpadded(item) for item in cell] if isinstance(cell, list) else cell
+
     def scan(self, rows: range, columns: Collection[str] | None = None) -> Iterator[Row]:
         import pyarrow as pa
 
@@ -182,5 +194,7 @@ class ParquetTable(Table):
             number = bisect_right(self._starts, first) - 1
             batch = pa.ipc.open_stream(self._spool.read(*self._offsets[number : number + 2])).read_next_batch()
             batch = batch.slice(first - self._starts[number], rows.stop - first)
-            yield from (batch if columns is None else batch.select(list(columns))).to_pylist()
+            yield from (
+                batch if columns is None else batch.select([one for one in columns if one in batch.schema.names])
+            ).to_pylist()
             first += len(batch)

@@ -7,9 +7,11 @@ from typing import Any
 from paddle_rl.data.columns import as_label
 
 _NAME = r"[^\W\d][\w.]*"
+_SPACED = r" *\w[\w. -]{0,80}"  # such as {db path}: a column if there is one, and otherwise text
 # `\boxed{answer}` must stay as it is: filling it in would hand the model the label.
 _PIECE = re.compile(
     rf"\\[A-Za-z]{{2,}}(?:\{{[^{{}}]*\}})+|\{{(?P<escaped>\{{(?:{_NAME})?\}})\}}|\{{(?P<field>{_NAME})\}}"
+    rf"|\{{\{{{_SPACED}\}}\}}|\{{(?P<spaced>{_SPACED})\}}"
 )
 
 
@@ -17,9 +19,14 @@ def template_fields(template: str) -> list[str]:
     return [piece["field"] for piece in _PIECE.finditer(template) if piece["field"]]
 
 
+def spaced_fields(template: str) -> list[str]:
+    return [piece["spaced"] for piece in _PIECE.finditer(template) if piece["spaced"]]
+
+
 def fill_template(template: str, values: Mapping[str, Any]) -> str:
     def replace(piece: re.Match[str]) -> str:
-        return _as_text(values[piece["field"]]) if piece["field"] else piece["escaped"] or piece[0]
+        name = piece["field"] or piece["spaced"]
+        return _as_text(values[name]) if name in values else piece["escaped"] or piece[0]
 
     return _PIECE.sub(replace, template)
 

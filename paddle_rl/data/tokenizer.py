@@ -2,11 +2,13 @@
 
 import hashlib
 import json
+import os
 import shutil
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from datetime import datetime
 from functools import cached_property
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 from tokenizers import AddedToken
@@ -34,6 +36,7 @@ class Tokenizer:
         self._variables = {**files.named_tokens(self._settings), **config.template_arguments}
         self.date = datetime.now()  # what the template's `strftime_now` gives; a run keeps the one it began with
         self.stop_token_ids = self._find_stop_tokens(model_folder, config)
+        self.taught_stop_tokens: set[str] = set()  # those that SFT teaches, at which the saved model stops too
 
     @classmethod
     def load(cls, folder: Path, config: TokenizerConfig | None = None) -> "Tokenizer":
@@ -60,6 +63,16 @@ class Tokenizer:
         return tuple(sorted(special, key=lambda text: (-len(text), text)))
 
     @cached_property
+    def added_tokens(self) -> tuple[str, ...]:
+        """All texts that are always one token, longest first."""
+        added = [token.content for token in self._backend.get_added_tokens_decoder().values()]
+        return tuple(sorted(added, key=lambda text: (-len(text), text)))
+
+    @cached_property
+    def stop_tokens(self) -> frozenset[str]:
+        return frozenset(filter(None, map(self._backend.id_to_token, self.stop_token_ids)))
+
+    @cached_property
     def bos(self) -> str:
         """What the tokenizer puts before every text: a BOS token, or nothing."""
         encoding = self._backend.encode("a")
@@ -79,6 +92,10 @@ class Tokenizer:
     def has_chat_template(self) -> bool:
         return self._template is not None
 
+    @property
+    def template_variables(self) -> set[str]:
+        return self._template.variables if self._template else set()
+
     def encode(self, text: str, *, add_special_tokens: bool) -> Ints:
         """With `add_special_tokens`, text that already begins with the BOS token does not get a second one."""
         if add_special_tokens:
@@ -96,14 +113,16 @@ class Tokenizer:
         """Ids that the tokenizer does not know, as from a padded embedding, give no text."""
         return self._backend.decode(np.asarray(ids, np.int64).tolist(), skip_special_tokens=not keep_special)
 
-    def render_chat(self, messages: Sequence[Message], *, add_generation_prompt: bool) -> str:
+    def render_chat(
+        self, messages: Sequence[Message], *, add_generation_prompt: bool, arguments: Mapping[str, Any] | None = None
+    ) -> str:
         """The text holds all its special tokens, so encode it with `add_special_tokens=False`."""
         if self._template is None:
             raise UserError(
                 "Chat messages need a chat template, and this tokenizer has none. "
                 "Set tokenizer.chat_template to a Jinja file, or use an instruct model."
             )
-        variables = {"strftime_now": self.date.strftime, **self._variables}
+        variables = {"strftime_now": self.date.strftime, **self._variables, **(arguments or {})}
         return self._template.render(messages, {**variables, "add_generation_prompt": add_generation_prompt})
 
     def identity(self) -> dict[str, str]:
@@ -139,8 +158,9 @@ class Tokenizer:
             settings["chat_template"] = self._template.source
         files.write_json(folder / "tokenizer_config.json", settings)
         generation = files.read_json(self._model_folder / "generation_config.json")
-        if set(np.ravel(generation.get("eos_token_id", [])).tolist()) != self.stop_token_ids:
-            generation["eos_token_id"] = sorted(self.stop_token_ids)  # so that others stop where training did
+        stop_ids = self.stop_token_ids | set(map(self._backend.token_to_id, self.taught_stop_tokens))
+        if set(np.ravel(generation.get("eos_token_id", [])).tolist()) != stop_ids:
+            generation["eos_token_id"] = sorted(stop_ids)  # so that others stop where training did
             generation.pop("_from_model_config", None)
         files.write_json(folder / "generation_config.json", generation)
 
@@ -180,3 +200,13 @@ class Tokenizer:
                     "Other text goes in rollout.stop."
                 )
         return frozenset(index for index in ids if index is not None and index >= 0)
+
+
+def shared_length(first: Ints, second: Ints) -> int:
+    length = min(len(first), len(second))
+    differing = np.flatnonzero(first[:length] != second[:length])
+    return int(differing[0]) if len(differing) else length
+
+
+def shared_start(first: str, second: str) -> str:
+    return os.path.commonprefix([first, second])  # noqa: RUF071 (character by character is what is wanted)

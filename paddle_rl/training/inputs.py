@@ -10,9 +10,21 @@ from paddle_rl.config.schema import Config
 from paddle_rl.data import load_prompts
 from paddle_rl.errors import UserError
 from paddle_rl.rewards import Scorer
+from paddle_rl.rewards.columns import reads_column
 from paddle_rl.training.plan import load_tokenizer
 
 PROBED_PROMPTS = 4
+
+
+class _RowChecks:
+    def __init__(self, scorer: Scorer, rewards: Any) -> None:
+        self._scorer, self._rewards = scorer, rewards
+
+    def unusable(self, prompt: Any) -> str | None:
+        return self._scorer.unusable(prompt)
+
+    def reads_column(self, name: str) -> bool:
+        return reads_column(self._rewards, name)
 
 
 class Inputs:
@@ -26,10 +38,6 @@ class Inputs:
         self.algorithm = Algorithm(config.algorithm, max_new_tokens=config.rollout.max_new_tokens, seed=config.seed)
         self.tokenizer = load_tokenizer(config)
         self.tokenizer.date = date or self.tokenizer.date
-        self.prompts = load_prompts(
-            config.data, self.tokenizer, config.seed, kind=config.data_kind, training=config.method != "eval"
-        )
-        self.steps = self._count_steps()
         options: dict[str, Any] = {
             "max_new_tokens": config.rollout.max_new_tokens,
             "log_dir": log_dir,
@@ -39,6 +47,18 @@ class Inputs:
         self.eval_scorer = (
             Scorer(config.eval_rewards, config.scoring, **options) if config.eval_rewards else self.scorer
         )
+        self.prompts = load_prompts(
+            config.data,
+            self.tokenizer,
+            config.seed,
+            kind=config.data_kind,
+            training=config.method != "eval",
+            rewards=_RowChecks(self.scorer, config.rewards),
+            eval_rewards=_RowChecks(self.eval_scorer, config.eval_rewards or config.rewards),
+        )
+        self.scorer.report_rows()
+        self.eval_scorer.report_rows()
+        self.steps = self._count_steps()
 
     def __enter__(self) -> "Inputs":
         return self

@@ -16,10 +16,6 @@ from tests.support.tiny import CHAT_TEMPLATE
 U, A, S = ({"role": role, "content": role[0].upper()} for role in ("user", "assistant", "system"))
 ASK, END = "<|im_start|>user\nU<|im_end|>\n<|im_start|>assistant\n", "<|im_end|>\n"
 SYSTEM = "<|im_start|>system\nS<|im_end|>\n"
-# As Qwen3's does, it writes only the last reply with a think block.
-REWRITING = CHAT_TEMPLATE.replace(
-    "{{ m.content }}", "{{ '<t>' if loop.last and m.role == 'assistant' }}{{ m.content }}"
-)
 
 
 def said(text):
@@ -76,17 +72,6 @@ def test_what_a_demonstration_trains_on(examples, tokenizer, row, settings, expe
     assert marked(tokenizer, example) == expected
 
 
-def test_a_template_that_writes_the_last_turn_differently(examples, tiny_model, tmp_path):
-    (tmp_path / "t.jinja").write_text(REWRITING)
-    tokenizer = Tokenizer.load(tiny_model, TokenizerConfig(chat_template=str(tmp_path / "t.jinja")))
-    (example,) = examples("demonstrations", [{"messages": [U, A, U, A]}], tokenizer)
-    assert marked(tokenizer, example) == f"{ASK}[A<|im_end|>]\n{ASK}[<t>A{END}]"
-    (tmp_path / "t.jinja").write_text("{{ messages | length }}" + CHAT_TEMPLATE)
-    tokenizer = Tokenizer.load(tiny_model, TokenizerConfig(chat_template=str(tmp_path / "t.jinja")))
-    with pytest.raises(UserError, match="row 1: the chat template rewrites earlier turns"):
-        examples("demonstrations", [{"messages": [U, A]}], tokenizer)
-
-
 def test_each_template_has_its_own_response(examples, tokenizer, tmp_path):
     (tmp_path / "a.csv").write_text("title,short,long\nT,1.50,L\n")
     settings = {"prompt_template": ["a{title}", "b{title}"], "response_key": ["short", "long"], "chat": False}
@@ -138,16 +123,16 @@ def test_held_out_pairs_share_no_question_with_the_others(tokenizer):
     ("kind", "rows", "cause"),
     [
         ("demonstrations", [{"prompt": "U", "reply": "A"}], "no response column.*data.response_key"),
-        ("demonstrations", [{"prompt": "U", "response": "A"}, {"prompt": "U"}], "row 2: 'response' is empty"),
-        ("demonstrations", [{"messages": [U, A]}, {"messages": [U]}], "row 2: .* no message of the assistant"),
-        ("demonstrations", [{"messages": [U, A]}, {"messages": [S, A, U, A]}], "row 2: .* the role 'user'"),
+        ("demonstrations", [{"prompt": "U", "response": ""}], "row 1: 'response' is empty"),
+        ("demonstrations", [{"messages": [U]}], "row 1: .* no message of the assistant"),
+        ("demonstrations", [{"messages": [S, A]}], "row 1: .* the role 'user'"),
         ("pairs", [{"prompt": "U", "chosen": "A"}], "no rejected column"),
         ("pairs", [{"chosen": [U, A], "rejected": [U]}], "row 1: 'rejected' does not end in"),
         ("pairs", [{"chosen": "A", "rejected": "B"}], "row 1: .* do not begin alike"),
         ("pairs", [{"chosen": [U, A], "rejected": [S, U, A]}], "row 1: "),
     ],
 )
-def test_unusable_rows_are_refused(examples, kind, rows, cause):
+def test_data_without_a_usable_row_is_refused(examples, kind, rows, cause):
     with pytest.raises(UserError, match=cause):
         examples(kind, rows)
 

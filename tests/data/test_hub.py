@@ -64,17 +64,27 @@ REPOSITORIES = {
     ("openai/gsm8k", "main"): {"README.md": CARD.encode()} | {f"{name}.parquet": shard(name) for name in SHARDS},
     ("openai/gsm8k", "v1"): {"train.jsonl": b'{"question": "old"}'},
 }
+DESCRIBED = {"org/cut": 2, "org/bare": 0}  # how many files their descriptions list
+REPOSITORIES |= {(name, "main"): {f"train-{n}.parquet": shard(f"q{n}") for n in range(5)} for name in DESCRIBED}
 COMMITS = {key: hashlib.sha1(str(key).encode()).hexdigest() for key in REPOSITORIES}
 
 
 class Hub(BaseHTTPRequestHandler):
     def do_GET(self):
+        if found := re.fullmatch(r"/api/\w+/(\w+/\w+)/tree/(\w+)\?.*?(?:page=(\d+))?", self.path):
+            if found[1] == "org/adapter":  # as a mirror that serves only descriptions
+                return self.reply(404, b"", {})
+            names = next(list(REPOSITORIES[key]) for key, commit in COMMITS.items() if commit == found[2])
+            page, address = int(found[3] or 0), f"http://{self.headers['Host']}{self.path.split('?')[0]}"
+            entries = [{"type": "file", "path": name, "size": 1, "oid": "0"} for name in names[2 * page :][:2]]
+            link = {"Link": f'<{address}?page={page + 1}>; rel="next"'} if names[2 * page + 2 :] else {}
+            return self.reply(200, json.dumps(entries).encode(), link)
         if found := re.fullmatch(r"/api/\w+/(\w+/\w+)(?:/revision/(\w+))?\??.*", self.path):
             key = found[1], found[2] or "main"
             if key not in REPOSITORIES:
                 known = (found[1], "main") in REPOSITORIES
                 return self.reply(404, b"", {"X-Error-Code": "RevisionNotFound" if known else "RepoNotFound"})
-            siblings = [{"rfilename": name} for name in REPOSITORIES[key]]
+            siblings = [{"rfilename": name} for name in REPOSITORIES[key]][: DESCRIBED.get(key[0])]
             return self.reply(200, json.dumps({"id": key[0], "sha": COMMITS[key], "siblings": siblings}).encode(), {})
         if not (found := re.fullmatch(r".*/resolve/(\w+)/(.+)", self.path)):
             return self.reply(404, b"", {})
@@ -179,3 +189,7 @@ def test_local_paths(tiny_model):
         resolve_model(str(tiny_model / "config.json"), key="critic.path")
     with pytest.raises(UserError, match=f"no folder.*Did you mean '{tiny_model.name}'"):
         resolve_model(f"{tiny_model}x", key="actor.path")
+
+
+def test_a_listing_is_read_whole(ask):
+    assert ask({"train": "org/cut"}, {"train": "org/bare"}) == [[f"q{number}" for number in range(5)]] * 2

@@ -1,9 +1,11 @@
 import json
 from collections import Counter
+from dataclasses import replace
 
 import numpy as np
 import pytest
 
+from paddle_rl.batch.records import Score
 from paddle_rl.config.data import CurriculumConfig
 from paddle_rl.data.curriculum import level_probabilities
 from paddle_rl.errors import UserError
@@ -115,6 +117,15 @@ def test_the_adaptive_curriculum_favours_the_level_with_a_signal(load):
 
     assert favour(0) == pytest.approx(0.9)
     assert 1 / 3 < favour(0.95) < favour(0.8) < 0.9
+
+
+def test_a_penalty_is_no_signal(load):
+    stream = load(ROWS, curriculum={"name": "adaptive", "smoothing": 0}).train
+    for prompt in take(stream, 12):
+        penalties = [-0.1, -0.7, -0.3]
+        scores = [Score(0.3 + one, 0.3 + one, parts={"own": 0.3, "overlong_penalty": one}) for one in penalties]
+        stream.observe([replace(episode(0, prompt=prompt), score=score) for score in scores])
+    assert set(stream.state()["signal"].values()) == {0}
 
 
 @pytest.mark.parametrize(

@@ -65,8 +65,8 @@ def test_the_label_may_be_the_end_of_a_column(read):
     rows = [{"prompt": "a", "answer": "It is: 1. No, it is: It is:\n007 "}]
     sources = [{"rows": rows, "label_after": "It is: "}, {"rows": [{"prompt": "b", "answer": "8"}]}]
     assert [prompt.label for prompt in read(sources)] == ["007", "8"]
-    with pytest.raises(UserError, match="row 2: 'answer' has nothing after 'It is:'"):
-        read([*rows, {"prompt": "b", "answer": "8"}], label_after="It is:")
+    with pytest.raises(UserError, match="row 1: 'answer' has nothing after 'It is:'"):
+        read([{"prompt": "b", "answer": "8"}], label_after="It is:")
 
 
 def test_a_pandas_frame_with_numpy_cells(read):
@@ -106,7 +106,7 @@ def test_several_templates_expand_each_row_of_a_csv_without_a_prompt_column(tmp_
     [
         (numbered(1), {"prompt_template": "{promt}"}, "Did you mean 'prompt'"),
         (numbered(1), {"prompt_template": "Solve {}"}, "all prompts would be the same"),
-        ([{"a": "x"}, {"b": "y"}], {"prompt_template": "{a}"}, "row 2: 'a' is missing"),
+        ([{"a": None}, {"b": "y"}], {"prompt_template": "{a}"}, "row 1: 'a' is missing"),
         ([{"src": chat(("user", "hi"))}], {"system_prompt": "S"}, "row 1: .* its own chat markers"),
         ([{"prompt": [message("user", "hi")]}], {"chat": False}, "data.chat is false"),
         ([{"prompt": "\ud800"}], {}, "row 1: .* not valid Unicode"),

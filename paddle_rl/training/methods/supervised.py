@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import ClassVar
 
 import numpy as np
@@ -10,7 +10,7 @@ import paddle
 from paddle import Tensor
 
 from paddle_rl.batch.packing import Continuation
-from paddle_rl.batch.records import Prompt
+from paddle_rl.batch.records import Answer, Prompt
 from paddle_rl.models.decoder import Outputs, Wanted
 from paddle_rl.tensors import to_tensor
 from paddle_rl.training.evaluation import accuracy_interval
@@ -74,6 +74,11 @@ class FineTuning(Supervised):
 
     wanted = Wanted(logprobs=True)
 
+    def _run(
+        self, examples: Sequence[Prompt], loss_scale: float | None, dropout_key: Sequence[int]
+    ) -> dict[str, float]:
+        return super()._run([one for example in examples for one in _sequences(example)], loss_scale, dropout_key)
+
     def continuations(self, group: int, example: Prompt) -> list[Continuation]:
         return [Continuation(group, example.token_ids, example.answers[0].token_ids)]
 
@@ -83,6 +88,14 @@ class FineTuning(Supervised):
     def sums(self, examples: Sequence[Prompt], inputs: Sequence[Continuation], outputs: Outputs) -> dict[str, Tensor]:
         trained = np.flatnonzero(np.concatenate([examples[one.group].answers[0].train_mask for one in inputs]))
         return {"loss": -outputs.logprobs.gather(to_tensor(trained)).sum()}
+
+
+def _sequences(example: Prompt) -> Iterator[Prompt]:
+    """Each on its own, with all before its first trained token as its prompt, for which no logits are needed."""
+    for answer in example.answers:
+        start = int(answer.train_mask.argmax())
+        rest = Answer(answer.token_ids[start:], answer.train_mask[start:])
+        yield Prompt(np.concatenate([example.token_ids, answer.token_ids[:start]]), answers=(rest,))
 
 
 class RewardModelling(Supervised):

@@ -1,0 +1,84 @@
+"""Print rows as the model will see them, with the trained tokens marked. No weights are loaded."""
+
+import argparse
+import logging
+import os
+import sys
+from collections.abc import Iterator
+from itertools import chain, islice
+from typing import TYPE_CHECKING
+
+import paddle_rl
+from paddle_rl.errors import UserError
+
+if TYPE_CHECKING:
+    from paddle_rl.config.schema import Config
+    from paddle_rl.data.showing import Shown
+
+logger = logging.getLogger(__name__)
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("config", help="a YAML or JSON file, or the name of a packaged recipe")
+    parser.add_argument("overrides", nargs="*", metavar="key.path=value", help="settings to change; values are YAML")
+    parser.add_argument("--rows", type=int, default=10, metavar="N", help="the first N rows (default: %(default)s)")
+    parser.add_argument("--json", action="store_true", help="one object for each sequence: text, trained and label")
+
+
+def run(args: argparse.Namespace) -> int:
+    if args.rows < 1:
+        raise UserError("--rows must be above 0.")
+
+    from paddle_rl.monitoring import log_to
+    from paddle_rl.monitoring.files import to_line
+    from paddle_rl.monitoring.terminal import printable
+
+    coloured = sys.stdout.isatty() and "NO_COLOR" not in os.environ
+    opening, closing = ("\x1b[32m[[", "]]\x1b[0m") if coloured else ("[[", "]]")
+    with log_to(None):
+        for stage, config in _configs(args):
+            for shown in _sequences(config, args.rows):
+                if args.json:
+                    sys.stdout.buffer.write(to_line(shown.to_json() | ({"stage": stage} if stage else {})))
+                    continue
+                texts = (
+                    (opening, printable(text), closing) if on else (printable(text),) for text, on in shown.stretches
+                )
+                label = "" if shown.label is None else f"label: {printable(shown.label)}\n"
+                page = f"--- {stage and stage + ', '}{shown.title}\n{''.join(chain(*texts))}\n{label}\n"
+                sys.stdout.buffer.write(page.encode(sys.stdout.encoding or "utf-8", "backslashreplace"))
+            sys.stdout.flush()
+    return 0
+
+
+def _configs(args: argparse.Namespace) -> "Iterator[tuple[str, Config]]":
+    from paddle_rl.training.stages import awaits_data, with_stand_ins
+
+    config = paddle_rl.load_config(args.config, args.overrides)
+    if isinstance(config, paddle_rl.Config):
+        yield "", config
+        return
+    for stage in config.stages:
+        if awaits_data(stage.config, config):
+            logger.info("Stage %s trains on what an earlier stage writes, so it has no rows yet.", stage.name)
+        else:
+            yield stage.name, with_stand_ins(stage.config, config)
+
+
+def _sequences(config: "Config", rows: int) -> "Iterator[Shown]":
+    from paddle_rl.data import load_prompts
+    from paddle_rl.data.showing import shown
+    from paddle_rl.training.inputs import Inputs
+    from paddle_rl.training.plan import load_tokenizer
+
+    training = config.method != "eval"
+    try:
+        with Inputs(config) as inputs:
+            tokenizer, prompts = inputs.tokenizer, inputs.prompts
+    except UserError as error:  # the rows may explain it, and an error of their own is raised again here
+        tokenizer = load_tokenizer(config)
+        prompts = load_prompts(config.data, tokenizer, config.seed, kind=config.data_kind, training=training)
+        logger.warning("A run would not start: %s", error)
+    examples = prompts.train.in_order() if training else chain(*prompts.eval.values())
+    for number, prompt in enumerate(islice(examples, rows), 1):
+        yield from shown(prompt, number, config.data_kind, tokenizer)

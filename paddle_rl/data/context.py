@@ -1,0 +1,107 @@
+"""The columns around a prompt: its system message, earlier turns and tools, and which replies are learnt."""
+
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from paddle_rl.batch.records import Message
+from paddle_rl.data.columns import Cells, Column, RowError, as_label, fold
+from paddle_rl.data.messages import as_messages, as_weight, parsed
+from paddle_rl.data.tables import Row
+
+# By column, what it is used as. Any row may have any of them.
+USES = {
+    **dict.fromkeys(("system", "system_prompt"), "system message"),
+    "history": "earlier turns",
+    "tools": "tools",
+    **dict.fromkeys(("chat_template_kwargs", "enable_thinking"), "template arguments"),
+}
+MASK_NAMES = ("loss_mask", "step_loss_mask", "weights", "weight", "label")
+_ROW_MASK_NAMES = ("loss_mask",)  # the others mean something else unless they are lists
+
+
+@dataclass(frozen=True)
+class Context:
+    system: str | None = None
+    history: Sequence[Message] = ()  # SFT learns its replies too, as LLaMA-Factory and ERNIEKit do
+    arguments: Mapping[str, Any] = field(default_factory=dict)  # for the chat template, tools included
+    mask: Sequence[float] | float = 1.0  # the weight of each reply, or of each message, or of the row
+
+
+def is_mask(name: str, value: Any) -> bool:
+    value = parsed(value)
+    if name in _ROW_MASK_NAMES:
+        return value not in (None, "")
+    return isinstance(value, list) and bool(value) and all(item in (0, 1) for item in value)
+
+
+def is_usable(name: str, value: Any) -> bool:
+    """Whether the value has the shape that other toolkits give this column. `tools: hammer` is something else."""
+    if name == "enable_thinking":
+        return str(value).lower() in ("true", "false")
+    if USES[name] == "system message":
+        return isinstance(value, str)
+    if isinstance(value, str):  # damaged JSON is reported when it is read
+        return value.lstrip().startswith(("[", "{")) and (parsed(value) is value or is_usable(name, parsed(value)))
+    if name == "chat_template_kwargs":
+        return isinstance(value, dict)
+    return isinstance(value, list) and all(isinstance(parsed(item), dict | list) for item in value)
+
+
+def usable_columns(rows: Sequence[Row]) -> set[str]:
+    cells = ((fold(name), value) for row in rows for name, value in row.items())
+    return {name for name, value in cells if name in USES and value and is_usable(name, value)}
+
+
+def read_context(row: Cells, taken: Collection[str], expected: Collection[str], masks: Collection[str]) -> Context:
+    """Of the columns, `taken` have another use, `expected` were usable in the first rows, `masks` may hold a mask."""
+    cells = {}
+    for name in USES:
+        if name not in row.columns or name in taken or (value := row[Column((name,))]) in (None, "", [], {}):
+            continue
+        if is_usable(name, value):
+            cells[name] = value
+        elif name in expected and str(value).strip():
+            raise RowError(f"'{name}' has another form than in the first rows. Mend or remove the row.")
+    system = next((cells[name] for name in ("system", "system_prompt") if str(cells.get(name) or "").strip()), None)
+    arguments: dict[str, Any] = {}
+    if "enable_thinking" in cells:
+        arguments["enable_thinking"] = str(cells["enable_thinking"]).lower() == "true"
+    if cells.get("chat_template_kwargs"):
+        arguments |= _structure(cells, "chat_template_kwargs", dict)
+    if cells.get("tools") and (tools := _tools(cells)):
+        arguments["tools"] = tools
+    history = _history(_structure(cells, "history", list)) if cells.get("history") else []
+    mask = next((parsed(row.columns[name]) for name in masks if is_mask(name, row.columns.get(name))), 1)
+    weights = [as_weight(one) for one in mask] if isinstance(mask, list) else as_weight(mask)
+    return Context(system, history, arguments, weights)
+
+
+def _structure(cells: Row, name: str, kind: type) -> Any:
+    if not isinstance(value := parsed(cells[name]), kind):
+        raise RowError(f"'{name}' is not valid JSON. Mend it, or list the column in data.ignore_columns.")
+    return value
+
+
+def _tools(cells: Row) -> list[Any]:
+    tools = [parsed(tool) for tool in _structure(cells, "tools", list)]
+    if isinstance(cells["tools"], str):  # ShareGPT's text lists bare functions
+        return [tool if "function" in tool else {"type": "function", "function": tool} for tool in tools]
+    return tools
+
+
+def _history(turns: list[Any]) -> list[Message]:
+    if all(isinstance(turn, dict) for turn in turns):
+        return as_messages(turns, Column(("history",)))
+    if not all(isinstance(turn, list) and len(turn) == 2 for turn in turns):
+        raise RowError("'history' must list messages, or pairs of a question and its answer. Mend the row.")
+    return as_turns([text for pair in turns for text in pair], "history")
+
+
+def as_turns(texts: Sequence[Any], column: str, first: str = "user") -> list[Message]:
+    """Texts that the user and the assistant say in turn."""
+    roles = ("user", "assistant") if first == "user" else ("assistant", "user")
+    contents = [text if isinstance(text, str) else as_label(text) for text in texts]
+    if not all(content and content.strip() for content in contents):
+        raise RowError(f"a turn in '{column}' is empty. Fill it in, or remove the row.")
+    return [{"role": roles[place % 2], "content": content} for place, content in enumerate(contents)]

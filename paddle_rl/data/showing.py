@@ -1,0 +1,53 @@
+"""Examples as text again, read back from the very ids and masks that are trained on."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from paddle_rl.batch.records import Answer, Prompt
+from paddle_rl.config.data import Kind
+from paddle_rl.data.conversation import Stretch
+from paddle_rl.data.tokenizer import Tokenizer, shared_start
+
+
+@dataclass(frozen=True)
+class Shown:
+    title: str
+    stretches: list[Stretch]
+    label: str | None
+
+    def to_json(self) -> dict[str, Any]:
+        text = "".join(stretch.text for stretch in self.stretches)
+        trained = [stretch.text for stretch in self.stretches if stretch.trained and stretch.text]
+        return {"text": text, "trained": trained, "label": self.label}
+
+
+def shown(prompt: Prompt, number: int, kind: Kind, tokenizer: Tokenizer) -> Iterator[Shown]:
+    """One for each sequence."""
+    if not prompt.answers:
+        text = tokenizer.decode(prompt.token_ids, keep_special=True)
+        yield Shown(f"row {number}, {len(prompt.token_ids)} tokens", [Stretch(text, False)], prompt.label)
+    for place, answer in enumerate(prompt.answers):
+        stretches, which = _stretches(prompt, answer, tokenizer), ""
+        if kind == "pairs":  # each reply counts as a whole, also where the two begin alike
+            which, text = (", chosen", ", rejected")[place], "".join(stretch.text for stretch in stretches)
+            start = len(prompt.text) - len(prompt.prefill)
+            stretches = [Stretch(text[:start], False), Stretch(text[start:], True)]
+        elif len(prompt.answers) > 1:
+            which = f", sequence {place + 1} of {len(prompt.answers)}"
+        tokens = len(prompt.token_ids) + len(answer.token_ids)
+        yield Shown(f"row {number}{which}, {tokens} tokens", stretches, prompt.label)
+
+
+def _stretches(prompt: Prompt, answer: Answer, tokenizer: Tokenizer) -> list[Stretch]:
+    ids = np.concatenate([prompt.token_ids, answer.token_ids])
+    trained = np.concatenate([np.zeros(len(prompt.token_ids), bool), answer.train_mask])
+    text, stretches, done = tokenizer.decode(ids, keep_special=True), [], 0
+    for end in [*(np.flatnonzero(np.diff(trained)) + 1), len(ids)]:
+        # Decoded from the start, because a token may hold half a character or a space that depends on its place.
+        reached = len(shared_start(tokenizer.decode(ids[:end], keep_special=True), text))
+        stretches.append(Stretch(text[done:reached], bool(trained[end - 1])))
+        done = reached
+    return stretches

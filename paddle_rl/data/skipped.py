@@ -1,0 +1,39 @@
+"""The rows that cannot be used, reported together."""
+
+import logging
+
+from paddle_rl.data.columns import NothingToLearn, RowError
+from paddle_rl.errors import UserError
+
+logger = logging.getLogger(__name__)
+
+_SHOWN, _LOGGED = 10, 1000
+
+
+class Skipped:
+    def __init__(self, key: str) -> None:
+        self._key = key
+        self.count = 0
+        self._faults: list[str] = []
+        self._excluded: list[str] = []  # by their own wish, so they must not crowd out the faults
+
+    def add(self, where: str, error: RowError) -> None:
+        self.count += 1
+        lines = self._excluded if isinstance(error, NothingToLearn) else self._faults
+        if len(lines) < _LOGGED:
+            lines.append(f"{where}: {error}")
+
+    def report(self, seen: int, total: int | None = None) -> None:
+        """`seen` rows were looked at, of `total`. Raises if none of them is left."""
+        lines = self._faults + self._excluded
+        if not lines:
+            return
+        if self.count == seen:
+            raise UserError(f"{self._key} has no row that can be used. {lines[0]}")
+        rest = [f"and {self.count - _SHOWN:,} more, of which train.log lists the first"] * (self.count > _SHOWN)
+        among = f"{seen:,} rows" + (f" tried (others of the {total:,} are skipped as they come)" if total else "")
+        logger.warning(
+            "%s: skipped %s of %s:\n  %s", self._key, f"{self.count:,}", among, "\n  ".join(lines[:_SHOWN] + rest)
+        )
+        if rest:
+            logger.debug("%s", "\n  ".join(["Also skipped:", *lines[_SHOWN:]]))

@@ -1,0 +1,34 @@
+"""Which of a row's columns the rewards are given, beside its prompt and label."""
+
+import inspect
+from collections.abc import Sequence
+
+from paddle_rl.config.rewards import PythonRewardConfig, RewardConfig, ServerRewardConfig
+from paddle_rl.user_code import load_object
+
+_OF_RULES = {"countdown": ("numbers", "nums", "target"), "blocksworld": ("init", "goal", "plan")}
+_OF_VERL = ("data_source", "extra_info", "reward_model")
+
+
+def reads_column(rewards: Sequence[RewardConfig], name: str) -> bool:
+    """A function that takes any keyword counts as reading every column."""
+    read: list[str] = []
+    for reward in rewards:
+        read += [*reward.only, *_OF_RULES.get(reward.type, ())]
+        if isinstance(reward, ServerRewardConfig):
+            read += reward.columns
+        if isinstance(reward, PythonRewardConfig):
+            spec = reward.function
+            function = load_object(spec, key="function") if isinstance(spec, str) else spec
+            parameters = inspect.signature(function).parameters
+            if "solution_str" in parameters:
+                read += _OF_VERL
+            elif any(one.kind is one.VAR_KEYWORD for one in parameters.values()):
+                return True
+            else:
+                read += parameters
+    return any(_plain(name) in (_plain(one), _plain(one).partition(".")[0]) for one in read)
+
+
+def _plain(name: str) -> str:
+    return name.strip().lower().replace(" ", "_").replace("-", "_")
