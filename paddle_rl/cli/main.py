@@ -11,7 +11,7 @@ from importlib.metadata import version
 from paddle_rl.errors import PaddleRLError
 from paddle_rl.user_code import code_held
 
-COMMANDS = ("train", "eval", "check", "score", "selftest", "convert", "export", "report", "serve-reward")
+COMMANDS = ("train", "eval", "check", "show", "score", "selftest", "convert", "export", "report", "serve-reward")
 
 
 def main(arguments: Sequence[str] | None = None) -> int:

@@ -72,6 +72,7 @@ class Layout:
         self.prompt = choose_column(head, prompt_key, columns.PROMPT_NAMES, "data.prompt_key", table.name)
         self._erniekit = fold(str(self.prompt)) == "src" and erniekit.is_erniekit(head)
         self.label: Column | None = None
+        self.label_is_guessed = not (source.label_key or keys.label_key)
         self._label_after = source.label_after or keys.label_after
         self._response_template = config.response_template
         self._find_answers(head, table.name, source, keys)

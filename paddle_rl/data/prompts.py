@@ -13,6 +13,7 @@ from paddle_rl.config.data import DataConfig, Kind
 from paddle_rl.data.answers import PairRenderer
 from paddle_rl.data.dataset import Dataset, Rewards
 from paddle_rl.data.demonstrations import DemonstrationRenderer
+from paddle_rl.data.first_version import is_read_otherwise
 from paddle_rl.data.levels import split_by_level
 from paddle_rl.data.rendering import Renderer
 from paddle_rl.data.skipped import Skipped
@@ -35,6 +36,7 @@ class Prompts:
     eval: dict[str, Sequence[Prompt]]  # a single unnamed set has the key ""
     fingerprint: str  # of the training rows' content
     leaked: dict[str, int]  # for the evaluation sets that have any, the prompts that are also trained on
+    read_otherwise_in_version_1: bool = False  # so the fingerprint in such a checkpoint says nothing
 
 
 def load_prompts(
@@ -54,10 +56,10 @@ def load_prompts(
     renderer = _RENDERERS[kind](config, tokenizer)
     stream, fingerprint = PromptStream(None, {}, size=0, seed=seed, shuffle=False), ""
     trained_questions = np.zeros(0, np.int64)
-    sets = {}
+    sets, read_otherwise = {}, False
     if config.train and (training or config.holdout is not None):
         train = Dataset(config.train, "data.train", "train", config, renderer, rewards)
-        rows = train.rows
+        rows, read_otherwise = train.rows, any(map(is_read_otherwise, train.layouts))
         if config.holdout is not None:
             rows, held_out = _hold_out(train, config.holdout)
             sets["holdout" if config.eval else ""] = train.scored_by(eval_rewards), held_out
@@ -77,7 +79,7 @@ def load_prompts(
         if count := int(np.isin(data.questions[data.rows_of(np.array(list(prompts)))], trained_questions).sum()):
             leaked[name] = count
             logger.warning("%s", diagnose_leak(name, count))
-    return Prompts(stream, evaluation, fingerprint, leaked)
+    return Prompts(stream, evaluation, fingerprint, leaked, read_otherwise)
 
 
 def _report_stop_tokens(tokenizer: Tokenizer) -> None:

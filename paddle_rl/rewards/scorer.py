@@ -15,6 +15,7 @@ from paddle_rl.config.rewards import ModelRewardConfig, PythonRewardConfig, Rewa
 from paddle_rl.errors import RunStopped, UserError
 from paddle_rl.rewards import failures
 from paddle_rl.rewards.base import Attempt, model_verdict
+from paddle_rl.rewards.columns import reads_column
 from paddle_rl.rewards.label_reply import label_reply
 from paddle_rl.rewards.normaliser import Moments, Normaliser
 from paddle_rl.rewards.panel import PROBE_REPLY, Panel
@@ -57,6 +58,9 @@ class Scorer:
     def unusable(self, prompt: Prompt) -> str | None:
         """Why no response to this row could ever be scored, or None. Asks no user code, worker or server."""
         return self._panel.unusable(Attempt.to(prompt, "")) if self._panel.configs else None
+
+    def reads_column(self, name: str) -> bool:
+        return reads_column(list(self._panel.configs.values()), name)
 
     def report_rows(self) -> None:
         """Warn about what `unusable` has seen since the last report."""

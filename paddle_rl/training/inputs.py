@@ -10,21 +10,9 @@ from paddle_rl.config.schema import Config
 from paddle_rl.data import load_prompts
 from paddle_rl.errors import UserError
 from paddle_rl.rewards import Scorer
-from paddle_rl.rewards.columns import reads_column
 from paddle_rl.training.plan import load_tokenizer
 
 PROBED_PROMPTS = 4
-
-
-class _RowChecks:
-    def __init__(self, scorer: Scorer, rewards: Any) -> None:
-        self._scorer, self._rewards = scorer, rewards
-
-    def unusable(self, prompt: Any) -> str | None:
-        return self._scorer.unusable(prompt)
-
-    def reads_column(self, name: str) -> bool:
-        return reads_column(self._rewards, name)
 
 
 class Inputs:
@@ -53,8 +41,8 @@ class Inputs:
             config.seed,
             kind=config.data_kind,
             training=config.method != "eval",
-            rewards=_RowChecks(self.scorer, config.rewards),
-            eval_rewards=_RowChecks(self.eval_scorer, config.eval_rewards or config.rewards),
+            rewards=self.scorer,
+            eval_rewards=self.eval_scorer,
         )
         self.scorer.report_rows()
         self.eval_scorer.report_rows()

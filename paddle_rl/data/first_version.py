@@ -1,0 +1,34 @@
+"""Which rows were read otherwise by the release that wrote checkpoints of version 1. Such runs must still resume."""
+
+import json
+import re
+
+from paddle_rl.data.columns import Column, choose_column, fold
+from paddle_rl.data.context import MASK_NAMES, USES
+from paddle_rl.data.layout import Layout
+
+_LABEL_NAMES = ("label", "tgt", "reward_model.ground_truth", "ground_truth", "answer", "solution", "target")
+# In messages: other toolkits' roles, calls, and the nulls that Parquet adds.
+_RESPELLED = re.compile(
+    r'"role": "(?!(?:system|user|assistant|tool)")|"tool_calls"|"function_call"|: null', re.IGNORECASE
+)
+
+
+def is_read_otherwise(layout: Layout) -> bool:
+    """Judged by the first rows."""
+    head = layout.head
+    names = {name for row in head for name in row}
+    extras = [name for name in names if fold(name) in (*USES, *MASK_NAMES, "input", "is_system")]
+    if any(layout.uses(name, [row.get(name) for row in head]) not in (None, "", "ignored") for name in extras):
+        return True
+    if layout.label and layout.label_is_guessed and layout.label != choose_column(head, None, _LABEL_NAMES, "", ""):
+        return True
+    if fold(str(layout.prompt)) in ("conversation", "conversations") or any(
+        re.search("[ -]", name) for name in layout.fields
+    ):
+        return True
+    levels = {level for row in head if (level := layout.level_of(row))}
+    if len(set(map(fold, levels))) < len(levels):
+        return True
+    cells = (Column((name,)).of(row) for row in head for name in layout.columns_read)
+    return any(isinstance(cell, list | dict) and _RESPELLED.search(json.dumps(cell, default=str)) for cell in cells)
