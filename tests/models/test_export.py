@@ -13,7 +13,7 @@ from paddle_rl.training.checkpoint import Checkpoint
 from tests.models.families import write_case
 from tests.models.numpy_model import numpy_logits
 from tests.models.support import IDS, edit_config, edit_weights, export, logits_of, read_config, values_of
-from tests.support.runs import final_weights, read_weights, settings, train
+from tests.support.runs import ROOT, final_weights, read_weights, settings, train
 from tests.support.tiny import write_tiny_model
 
 ONE_STEP = {"train": {"steps": 1}}
@@ -84,7 +84,12 @@ def test_exporting_imports_neither_paddle_nor_paddlenlp(run, tmp_path):
 def test_an_export_that_would_be_smaller_than_its_source_is_refused(run, tmp_path, capsys):
     checkpoint = shutil.copytree(run / "checkpoints" / "step-2", tmp_path / "step-2")
     edit_config(checkpoint / "actor", num_hidden_layers=1)
-    assert "would lack the starting model's model.layers.1." in refused(capsys, checkpoint, tmp_path / "out")
+    assert "actor/config.json" in refused(capsys, checkpoint, tmp_path / "out")
+    # The first format has no checksums, so only the comparison with the base can tell. A Llama has no biases.
+    stored = shutil.copytree(ROOT / "tests/formats/v1", tmp_path / "v1")
+    edit_config(stored / "run/checkpoints/step-2/actor", model_type="llama")
+    message = refused(capsys, stored / "run", tmp_path / "out", "--base", stored / "model")
+    assert "would lack the starting model's model.layers.0.self_attn." in message
 
 
 def test_a_folder_with_files_is_left_alone(run, tmp_path, capsys):
