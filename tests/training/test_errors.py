@@ -6,7 +6,8 @@ import math
 import pytest
 
 from paddle_rl import RunStopped
-from tests.support.runs import ROWS, assert_identical_runs, run_ranks, settings, train, train_on_ranks
+from paddle_rl.cli.main import main
+from tests.support.runs import ROWS, assert_identical_runs, run_ranks, settings, train, train_on_ranks, write_config
 from tests.training import failing
 
 LOSS = """
@@ -86,3 +87,14 @@ def test_an_estimators_error_on_one_rank_is_saved_by_all(ranks, tmp_path, tiny_m
     assert saved(tmp_path / "run") == ["step-2"]
     (tmp_path / "fail").unlink()
     assert_identical_runs(*(map(train, configs) if ranks == 1 else train_on_ranks(ranks, *configs)))
+
+
+@pytest.mark.parametrize("name", ["cancelled_reward", "huge_reward"])
+@pytest.mark.parametrize("ranks", [1, pytest.param(2, marks=pytest.mark.exhaustive)])
+def test_a_reward_that_fails_on_one_rank_stops_after_a_save(name, ranks, tmp_path, tiny_model, monkeypatch):
+    rewards = [{"type": "python", "function": f"tests.training.failing:{name}", "workers": 0}]
+    config = settings(tmp_path / "run", tiny_model, rewards=rewards, rollout={"prompts_per_step": ranks})
+    monkeypatch.setenv("FAIL_WHILE", str(tmp_path))
+    monkeypatch.setattr(failing, "calls", 0)
+    status = main(["train", write_config(config)]) if ranks == 1 else run_ranks(ranks, [config])[0]
+    assert (status, saved(tmp_path / "run")) == (3, ["step-2"])

@@ -46,7 +46,7 @@ class Generating(Method):
         key, samples = (self.config.seed, 0, 0), range(wanted.samples or 1)
         requests = [Request(prompt, place, samples, key) for place, prompt in enumerate(prompts)]
         sampling, scorer = wanted.sampling(self.config.rollout), self.inputs.eval_scorer
-        episodes = self.maker.make(requests, sampling, scorer, greedy=wanted.samples is None, training=False)
+        episodes = self.maker.make(requests, sampling, scorer, greedy=wanted.samples is None, training=False, step=step)
         pass_at = sorted({*wanted.pass_at, wanted.samples}) if wanted.samples else []
         with agreeing(self.world):
             if self.monitor:
