@@ -9,10 +9,10 @@ import numpy as np
 import pytest
 
 from paddle_rl.cli.main import main
-from tests.support.runs import assert_equivalent_runs, read_weights
+from tests.support.runs import assert_equivalent_runs, read_rows, read_weights
 
 
-@pytest.mark.parametrize("version", ["v1"])
+@pytest.mark.parametrize("version", ["v1", "v2"])
 def test_a_stored_run_exports_and_continues(version, tmp_path, monkeypatch):
     monkeypatch.chdir(shutil.copytree(Path(__file__).parent / version, tmp_path / version))
     assert main(["export", "run", "exported", "--base", "model"]) == 0
@@ -24,7 +24,30 @@ def test_a_stored_run_exports_and_continues(version, tmp_path, monkeypatch):
     assert main(["train", "run/config.yaml", "train.steps=4"]) == 0
     assert main(["train", "run/config.yaml", "train.steps=4", "output_dir=unbroken"]) == 0
     assert "Continuing from" in Path("run/train.log").read_text()
+    assert "damaged" not in Path("run/train.log").read_text()
     assert_equivalent_runs("run", "unbroken", "model")
+
+
+def test_a_stored_pipeline_of_every_method_continues(tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(shutil.copytree(Path(__file__).parent / "v1-stages", tmp_path / "stages"))
+    further = ["stages.2.train.steps=3", "stages.3.train.steps=4"]
+    assert main(["train", "stages.yaml", *further]) == 0
+    shown = capsys.readouterr().err
+    assert shown.count("Continuing from") == 4
+    assert not re.search("damaged|exported again|has lost", shown)
+    assert [row["step"] for row in read_rows("run/grpo")] == [0, 1, 2, 3, 4]
+    assert read_rows("run/select", "selected.jsonl")[0]["response"] == "7407"
+    assert main(["train", "stages.yaml", *further, "stages.0.train.steps=3"]) == 2  # SFT goes on, and the next cannot
+    assert "changed actor.path" in capsys.readouterr().err
+    assert [row["step"] for row in read_rows("run/sft")] == [1, 2, 3]
+
+
+def test_an_old_selection_that_has_lost_rows_is_refused(tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(shutil.copytree(Path(__file__).parent / "v1-stages", tmp_path / "stages"))
+    file = Path("run/select/selected.jsonl")
+    file.write_text(file.read_text().partition("\n")[2])
+    assert main(["train", "run/select/config.yaml"]) == 2
+    assert "selected.jsonl has 1 of the 2 responses" in capsys.readouterr().err
 
 
 @pytest.fixture
