@@ -71,12 +71,13 @@ def _read_rewards(texts: list[str]) -> "list[RewardConfig]":
     from pydantic import TypeAdapter, ValidationError
 
     from paddle_rl.config.rewards import REWARD_TYPES, RewardConfig, reward_names
+    from paddle_rl.config.yaml_text import parse_yaml
 
     rewards: list[RewardConfig] = []
     for text in texts:
         try:
             if text.lstrip().startswith("{"):
-                fields = yaml.safe_load(text)
+                fields = parse_yaml(text)[0]
             elif ":" in text or text.endswith(".py"):
                 fields = {"type": "python", "function": text}
             elif text in REWARD_TYPES:

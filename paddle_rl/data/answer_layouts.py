@@ -94,10 +94,10 @@ class DemonstrationLayout(Layout):
         return replace(self._example(row, self._filled(content, row, template), prefill), answers=tuple(answers))
 
     def _answers_in(self, value_of: Callable[[Column], Any], columns: Sequence[Column]) -> list[Content]:
-        return [self._answer(value_of(column), column) for column in columns]
+        return [self._answer(self._cell(value_of, column), column) for column in columns]
 
     def _reply_values(self, value_of: Callable[[Column], Any]) -> dict[str, Any]:
-        values = {name: value_of(column) for name, column in self._reply_fields.items() if column}
+        values = {name: self._cell(value_of, column) for name, column in self._reply_fields.items() if column}
         if "label" in values:
             values["label"] = self._label_in(values["label"])
         for name in (name for name, value in values.items() if value is None):
@@ -108,7 +108,7 @@ class DemonstrationLayout(Layout):
         return [self._answers[template % len(self._answers)]]
 
     def _answer(self, value: Any, column: Column) -> Content:
-        answer = _read_answer(erniekit.last_turn(value) if self._prompt_name == "src" else value, column)
+        answer = _read_answer(value, column)
         if not answer or (isinstance(answer, list) and all(message["role"] != "assistant" for message in answer)):
             raise RowError(f"'{column}' is empty or has no message of the assistant. Fill it in, or remove the row.")
         return answer

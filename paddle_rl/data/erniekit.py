@@ -34,11 +34,22 @@ def last_turn(value: Any) -> Any:
     return turns[-1] if turns else value
 
 
+def last_reply(source: Any, target: Any) -> Any:
+    """The reply to the last turn of `src`. Beside a single turn, a list of several texts is one structured answer."""
+    asked, answered = turns_in(source), turns_in(target)
+    if len(asked) > 1:
+        return answered[-1] if len(answered) == len(asked) else None
+    in_a_sheet = bool(asked) and isinstance(source, str)
+    return answered[0] if in_a_sheet and len(answered) == 1 else target
+
+
 def with_earlier_turns(context: Context, row: Cells) -> Context:
-    asked, answered = turns_in(row[SOURCE]), turns_in(row[TARGET]) or [row[TARGET]] * (row[TARGET] is not None)
-    if len(answered) not in (len(asked), len(asked) - 1) and max(len(asked), len(answered)) > 1:
+    if len(asked := turns_in(row[SOURCE])) < 2:
+        return context
+    answered = turns_in(row[TARGET]) or [row[TARGET]] * (row[TARGET] is not None)
+    if len(answered) not in (len(asked), len(asked) - 1):
         raise RowError(f"'src' has {len(asked)} turns and 'tgt' {len(answered)}. Give one reply for each.")
-    if len(asked) > 1 and str(row[IS_SYSTEM]).lower() in ("1", "true"):  # the first reply only acknowledges it
+    if str(row[IS_SYSTEM]).lower() in ("1", "true"):  # the first reply only acknowledges it
         mask = context.mask[1:] if isinstance(context.mask, Sequence) else context.mask
         context, asked, answered = replace(context, system=asked[0], mask=mask), asked[1:], answered[1:]
     texts = [text for pair in zip(asked[:-1], answered, strict=False) for text in pair]

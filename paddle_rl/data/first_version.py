@@ -3,6 +3,7 @@
 import json
 import re
 
+from paddle_rl.config.inline_rows import SpelledFloat, SpelledInt
 from paddle_rl.data.columns import Column, choose_column, fold
 from paddle_rl.data.context import MASK_NAMES, USES
 from paddle_rl.data.layout import Layout
@@ -29,6 +30,8 @@ def is_read_otherwise(layout: Layout) -> bool:
         return True
     levels = {level for row in head if (level := layout.level_of(row))}
     if len(set(map(fold, levels))) < len(levels):
+        return True
+    if any(isinstance(cell, SpelledInt | SpelledFloat) for row in head for cell in row.values()):
         return True
     cells = (Column((name,)).of(row) for row in head for name in layout.columns_read)
     return any(isinstance(cell, list | dict) and _RESPELLED.search(json.dumps(cell, default=str)) for cell in cells)

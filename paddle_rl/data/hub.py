@@ -22,6 +22,7 @@ _FILES_ALWAYS_DESCRIBED = 1000  # up to which the hub's own client trusts a desc
 _SMALL_FILES = ("*.json", "*.jinja", "merges.txt", "vocab.txt", "*.model")
 # The first kind that a repository has is the one to fetch.
 _WEIGHT_FILES = ("model*.safetensors", "adapter_model.safetensors", "*.safetensors", "*.pdparams")
+_HEAD_FILE = "value_head.safetensors"  # a reward model's, which LLaMA-Factory keeps beside the others
 
 
 def is_hub_name(path: str) -> bool:
@@ -51,7 +52,7 @@ def resolve_model(path: str, *, key: str, revision: str | None = None, weights: 
                 f"{key}: no safetensors weights of '{path}' were found. Save the model with transformers' "
                 f"save_pretrained and pass {key}=/path/to/folder"
             )
-        names += found
+        names += {*found, *(name for name in top_level if name == _HEAD_FILE)}
     return repository.download(names)[0].parent
 
 

@@ -1,6 +1,6 @@
 """What one table's columns mean, and the examples that its rows give."""
 
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -160,8 +160,13 @@ class Layout:
     def level_of(self, row: Row) -> str | None:
         return as_level(self._level_column.of(row)) if self._level_column else self._level
 
+    def _cell(self, value_of: Callable[[Column], Any], column: Column) -> Any:
+        if self.prompt and self._prompt_name == "src" and fold(str(column)) == "tgt":
+            return erniekit.last_reply(value_of(self.prompt), value_of(column))
+        return value_of(column)
+
     def _label_in(self, value: Any) -> str | None:
-        label = as_label(erniekit.last_turn(value) if self._erniekit and fold(str(self.label)) == "tgt" else value)
+        label = as_label(value)
         if self._label_after is None:
             return label
         _, found, rest = (label or "").rpartition(self._label_after.strip() or self._label_after)
@@ -174,7 +179,7 @@ class Layout:
     def question_of(self, row: Row) -> str:
         """Checks the row, and gives the text by which the same question is recognised in another set."""
         if self.label and self._label_after:
-            self._label_in(self.label.of(row))
+            self._label_in(self._cell(lambda column: column.of(row), self.label))
         text = ""
         if self.prompt:
             value = self.prompt.of(row)
@@ -193,7 +198,7 @@ class Layout:
     def example(self, table: Table, index: int, template: int) -> Example:
         row = Cells(table, index)
         content, reply = self._content(row), ""
-        label = self._label_in(row[self.label]) if self.label else None
+        label = self._label_in(self._cell(row.__getitem__, self.label)) if self.label else None
         # A whole conversation ends in its answer; a prompt that ends in a reply asks for it to be continued.
         if self._prompt_name not in columns.CONVERSATION_NAMES:
             content, reply = without_reply(content)

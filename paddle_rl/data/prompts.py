@@ -10,11 +10,11 @@ import numpy as np
 
 from paddle_rl.batch.records import Ints, Prompt
 from paddle_rl.config.data import DataConfig, Kind
-from paddle_rl.data.answers import PairRenderer
 from paddle_rl.data.dataset import Dataset, Rewards
 from paddle_rl.data.demonstrations import DemonstrationRenderer
 from paddle_rl.data.first_version import is_read_otherwise
 from paddle_rl.data.levels import split_by_level
+from paddle_rl.data.pairs import PairRenderer
 from paddle_rl.data.rendering import Renderer
 from paddle_rl.data.skipped import Skipped
 from paddle_rl.data.stream import PromptStream

@@ -8,7 +8,7 @@ import numpy as np
 from paddle_rl.batch.packing import Continuation
 from paddle_rl.batch.records import Ints, Message
 from paddle_rl.config.rewards import ModelRewardConfig
-from paddle_rl.data.answers import scored_text
+from paddle_rl.data.pairs import scored_text
 from paddle_rl.data.tokenizer import Tokenizer
 from paddle_rl.device import select_device
 from paddle_rl.models.reward_heads import scored_token
