@@ -1,10 +1,12 @@
 """SFT and reward-model training."""
 
 import json
+import shutil
 import subprocess
 
 import numpy as np
 import pytest
+from safetensors.numpy import load_file, save_file
 
 from paddle_rl import UserError, load_config
 from tests.models.numpy_model import numpy_logits, numpy_values
@@ -54,7 +56,7 @@ def test_the_sft_loss_is_the_mean_over_the_assistants_tokens(tmp_path, tiny_mode
 
 
 def test_the_pair_loss_is_bradley_and_terrys(tmp_path, classifier):
-    pairs = [*PAIRS[:5], {"prompt": "A tie", "chosen": "same", "rejected": "same"}]
+    pairs = PAIRS[:6]
 
     def score(pair, side):
         return numpy_values(classifier, chat_ids(classifier, pair["prompt"], pair[side]))[-1]
@@ -63,7 +65,16 @@ def test_the_pair_loss_is_bradley_and_terrys(tmp_path, classifier):
     row = first_step("reward_model", tmp_path, classifier, pairs)
     assert row["loss"] == pytest.approx(np.log1p(np.exp(-margins)).mean(), abs=1e-5)
     assert row["margin"] == pytest.approx(margins.mean(), abs=1e-5)
-    assert row["accuracy"] == pytest.approx(((margins > 0).sum() + 0.5) / 6)
+    assert row["accuracy"] == pytest.approx((margins > 0).mean())
+
+
+def test_a_tie_counts_half(tmp_path, classifier):
+    model = shutil.copytree(classifier, tmp_path / "model")
+    weights = load_file(model / "model.safetensors")
+    weights["score.weight"][:] = 0
+    save_file(weights, model / "model.safetensors", metadata={"format": "pt"})
+    row = first_step("reward_model", tmp_path / "run", model, PAIRS[:6])
+    assert (row["accuracy"], row["margin"], row["loss"]) == pytest.approx((0.5, 0, np.log(2)))
 
 
 @pytest.mark.peer
