@@ -97,7 +97,7 @@ class Loop:
         self._changes = self._count_changes()
 
     def _code_mark(self) -> dict[str, float]:
-        return {} if self.progress.code in (None, self._code) else {CODE_CHANGED: 1}
+        return {CODE_CHANGED: 1} if self.progress.changed_code(self._code) else {}
 
     def _close_step(self) -> None:
         """Evaluate, record and save, as far as each is due."""

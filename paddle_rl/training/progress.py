@@ -1,5 +1,6 @@
 """How far a run has got."""
 
+import hashlib
 import math
 from collections.abc import Mapping
 from dataclasses import asdict, dataclass, field
@@ -7,6 +8,8 @@ from typing import Any
 
 from paddle_rl.config.train import BestConfig
 from paddle_rl.errors import RunStopped, UserError, did_you_mean
+
+_EMPTY_FILE = hashlib.sha256().hexdigest()  # such as most __init__.py
 
 
 @dataclass
@@ -60,6 +63,12 @@ class Progress:
     cut_short_of: int | None = None  # the planned steps of a pipeline's stage that a callback ended
     code: dict[str, str] | None = None  # digests of the user's own code that the step ran with
     records: dict[str, Any] = field(default_factory=dict)  # tallies of the files that the method has written
+
+    def changed_code(self, now: Mapping[str, str]) -> list[str]:
+        """The names of what differs from the last step's code. Content counts, so a file may be renamed."""
+        before = now if self.code is None else self.code
+        different = (set(before.values()) ^ set(now.values())) - {_EMPTY_FILE}
+        return sorted({name for code in (before, now) for name, digest in code.items() if digest in different})
 
     def to_json(self) -> dict[str, Any]:
         return asdict(self)

@@ -77,12 +77,6 @@ def report_changes(checkpoint: Checkpoint, config: Config, *, finished: bool) ->
     return not idle
 
 
-def report_code(before: Mapping[str, str] | None, now: Mapping[str, str], step: int) -> None:
-    if before is not None and before != now:
-        names = ", ".join(name for name in {**before, **now} if before.get(name) != now.get(name))
-        logger.warning("Your code has changed (%s). Step %d is the first to run with the new code.", names, step)
-
-
 def check_weights(checkpoint: Checkpoint, plan: ModelPlan) -> None:
     for role in filter(None, (plan.actor, plan.critic)):
         saved = checkpoint.role(role.name)

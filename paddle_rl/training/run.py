@@ -31,13 +31,7 @@ from paddle_rl.training.methods import Context
 from paddle_rl.training.phases import Phases
 from paddle_rl.training.plan import ModelPlan, choose_layout, plan_models
 from paddle_rl.training.progress import Best, Progress
-from paddle_rl.training.resume import (
-    check_evaluated,
-    check_resume,
-    refuse_repeated_overwrite,
-    report_changes,
-    report_code,
-)
+from paddle_rl.training.resume import check_evaluated, check_resume, refuse_repeated_overwrite, report_changes
 from paddle_rl.training.role import Placement
 from paddle_rl.training.roles import Roles
 from paddle_rl.training.run_folder import RunFolder
@@ -91,8 +85,9 @@ def run(
         finished, describes_run = is_finished(progress, inputs), True
         if checkpoint and config.method != "eval":
             describes_run = report_changes(checkpoint, config, finished=finished)
-            if not finished:
-                report_code(progress.code, code, min(progress.step + 1, inputs.steps))
+            if not finished and (names := ", ".join(progress.changed_code(code))):
+                first = min(progress.step + 1, inputs.steps)
+                logger.warning("Your code has changed (%s). Step %d is the first to run with it.", names, first)
         phases, roles = stack.enter_context(Phases(world)), None
         with phases("start-up", measured=False):
             require_writes_through_views(dtype)

@@ -79,11 +79,11 @@ def test_files_may_move_and_be_spelled_otherwise(job, tmp_path):
         folder = tmp_path / name
         folder.mkdir()
         (folder / "t.jinja").write_text(CHAT_TEMPLATE)
-        (folder / "r.py").write_text(REWARD)
+        (folder / f"{name}.py").write_text(REWARD)
         (folder / "d.jsonl").write_text("\n".join(map(json.dumps, ROWS)))
         return {
             "tokenizer": {"chat_template": str(folder / "t.jinja")},
-            "rewards": [{"type": "python", "function": f"{folder / 'r.py'}:score", "workers": 0}],
+            "rewards": [{"type": "python", "function": f"{folder / name}.py:score", "workers": 0}],
             "data": {"train": str(folder / "d.jsonl")},
         }
 
