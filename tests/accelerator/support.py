@@ -31,7 +31,7 @@ def training(ranks, *configs):
 
 def train_on_devices(ranks, *configs, **environment):
     status, output = simulate(training(ranks, *configs), **environment)
-    assert status == 0, output[-6000:]
+    assert status == 0, f"status {status}: {output[-6000:]}"
     runs = [Path(config["output_dir"]) for config in configs]
     assert all("Device sim:0" in (run / "train.log").read_text() for run in runs)
     return runs
