@@ -23,7 +23,7 @@ VARIANTS: dict[str, dict[str, Any]] = {
 
 
 class Measured(Exception):
-    """Ends a run before it saves anything."""
+    """Ends a run, with its peak in GiB before anything is saved."""
 
 
 def varied_reward(completion_ids: list[list[int]], **_: Any) -> list[float]:
@@ -32,7 +32,7 @@ def varied_reward(completion_ids: list[list[int]], **_: Any) -> list[float]:
 
 def stop_after_two_steps(step: int, metrics: Mapping[str, float]) -> None:
     if step == 2:
-        raise Measured
+        raise Measured(resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 2**20)
 
 
 def projection_bytes(model: str, quantization: Any) -> int:
@@ -66,8 +66,8 @@ def measure(model: str, variant: str) -> tuple[float, float]:
         }
         try:
             Trainer(load_config(config, ()), callbacks=[stop_after_two_steps]).train()
-        except Measured:
-            peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 2**20
+        except Measured as measured:
+            (peak,) = measured.args
     return peak, projection_bytes(model, VARIANTS[variant].get("quantization")) / 2**30
 
 

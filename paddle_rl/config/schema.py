@@ -21,9 +21,10 @@ Method = Literal["rl", "sft", "reward_model", "rejection_sampling", "eval"]
 _GENERATING: tuple[Method, ...] = ("rl", "rejection_sampling", "eval")
 _TRAINING: tuple[Method, ...] = ("rl", "sft", "reward_model")
 _KEYS_OF: dict[tuple[Method, ...], str] = {
-    (
-        "rl",
-    ): "algorithm critic reference scoring train.mini_batch_prompts train.epochs_per_rollout train.max_logprob_gap",
+    ("rl",): (
+        "algorithm critic reference scoring train.mini_batch_prompts train.epochs_per_rollout train.max_logprob_gap "
+        "train.max_mean_logprob_gap"
+    ),
     _GENERATING: "rewards rollout parallel.rollout_tensor parallel.bucket_mb",
     ("rl", "eval"): "evaluation eval_rewards",
     _TRAINING: "optimizer actor.recompute train.eval_every train.best train.save_optimizer",

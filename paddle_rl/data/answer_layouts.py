@@ -9,8 +9,9 @@ from paddle_rl.config.data import DataConfig, Source
 from paddle_rl.data import erniekit
 from paddle_rl.data.columns import CONVERSATION_NAMES, Cells, Column, Content, RowError, as_label, choose_column, fold
 from paddle_rl.data.context import MASK_NAMES
-from paddle_rl.data.layout import Example, Layout, as_list, asked_in, missing_column, without_reply
-from paddle_rl.data.messages import as_content, as_messages, parsed
+from paddle_rl.data.joining import as_conversation, follow
+from paddle_rl.data.layout import Example, Layout, as_list, asked_in, missing_column
+from paddle_rl.data.messages import as_content, as_messages, first_roles, is_message, parsed
 from paddle_rl.data.tables import Row, Table
 from paddle_rl.data.template import fill_template, spaced_fields, template_fields
 
@@ -38,10 +39,11 @@ class DemonstrationLayout(Layout):
         conversations = choose_column(head, None, CONVERSATION_NAMES, "data.prompt_key", where)
         chat = self.prompt if named else conversations or self.prompt
         if chat and not keys.response_key:
-            roles = _first_roles(head, chat)
+            roles = first_roles(head, chat)
             # Beside a response column, only a conversation that ends in a reply is a whole one.
             complete = roles[-1:] == ["assistant"] and fold(str(chat)) in CONVERSATION_NAMES
-            if complete or ("assistant" in roles and not self._answers):
+            alone = not self._answers and ("assistant" in roles or fold(str(chat)) in CONVERSATION_NAMES)
+            if complete or alone:
                 self.prompt, self._answers = chat, [chat]
         fields = template_fields(self._response_template or "")
         if "label" in fields:
@@ -64,8 +66,10 @@ class DemonstrationLayout(Layout):
         return [*super()._named_columns(), *self._answers, *filter(None, self._reply_fields.values())]
 
     def _mask_names(self) -> list[str]:
-        has_turns = self._erniekit or self.prompt in self._answers
-        return [name for name in MASK_NAMES if has_turns or name != "label"]
+        if self._prompt_name == "src" or self.prompt in self._answers:
+            return list(MASK_NAMES)
+        # Beside one reply, a list of weights or labels is something else.
+        return [name for name in MASK_NAMES if "mask" in name or (name == "weight" and self._is_row_mask(name))]
 
     def uses(self, name: str, values: Collection[Any]) -> str | None:
         in_template = any(column and name == column.path[0] for column in self._reply_fields.values())
@@ -74,21 +78,28 @@ class DemonstrationLayout(Layout):
     def question_of(self, row: Row) -> str:
         answers = self._answers_in(lambda column: column.of(row), self._answers)
         self._reply_values(lambda column: column.of(row))
-        if self._conversations(answers):
-            asked = [asked_in(answer, self._answers[0]) for answer in answers]
+        own = self.prompt.of(row) if self.prompt and self.prompt not in self._answers else None
+        prompt = as_content(own, self.prompt) if self.prompt and isinstance(own, list) and is_message(own[:1]) else ""
+        if conversations := self._conversations(prompt, answers):
+            asked = [asked_in(messages, self._answers[0]) for messages in conversations]
             return super().question_of(row) if self._templates else asked[0].strip().lower()
         return super().question_of(row) or asked_in(answers[0], self._answers[0]).strip().lower()
 
     def example(self, table: Table, index: int, template: int) -> Example:
         row = Cells(table, index)
         answers = self._answers_in(row.__getitem__, self._answer_columns(template))
-        content: Content
-        if conversations := self._conversations(answers):
+        has_own = self.prompt and self.prompt not in self._answers and (row[self.prompt] or self._input)
+        content = self._content(row) if has_own else ""
+        if conversations := self._conversations(content, answers):
             start, prefill = self._prompt_length(conversations), ""
             content, answers = conversations[0][:start], [messages[start:] for messages in conversations]
             asked_in(content, self._answers[0])
         else:
-            content, prefill = without_reply(self._content(row))
+            follows_turn = any(isinstance(answer, list) and answer[0]["role"] != "assistant" for answer in answers)
+            ends_in_reply = isinstance(content, list) and content[-1]["role"] == "assistant"
+            if self._prompt_name in CONVERSATION_NAMES and ends_in_reply and not follows_turn:
+                content = content[:-1]  # a whole conversation, whose reply the answers replace
+            content, prefill, answers = follow(content, answers)
         if self._response_template:
             answers = [_in_template(self._response_template, answers[0], self._reply_values(row.__getitem__))]
         return replace(self._example(row, self._filled(content, row, template), prefill), answers=tuple(answers))
@@ -113,11 +124,16 @@ class DemonstrationLayout(Layout):
             raise RowError(f"'{column}' is empty or has no message of the assistant. Fill it in, or remove the row.")
         return answer
 
-    def _conversations(self, answers: Sequence[Content]) -> list[list[Message]]:
-        """The answers, if all are whole conversations. Those hold their prompt, whatever other column does too."""
-        greets = self.prompt in self._answers  # the assistant may speak first in a column that has the prompt too
-        whole = [one for one in answers if isinstance(one, list) and (greets or one[0]["role"] != "assistant")]
-        return whole if len(whole) == len(answers) else []
+    def _conversations(self, prompt: Content, answers: Sequence[Content]) -> list[list[Message]]:
+        """The answers as whole conversations, if any of them is one."""
+        # The assistant may speak first in a column that has the prompt too.
+        found = [as_conversation(prompt, answer) for answer in answers]
+        if self.prompt == self._answers[0] and isinstance(answers[0], list):
+            found[0] = answers[0]
+        if (whole := next(filter(None, found), None)) is None:
+            return []
+        replies = ([{"role": "assistant", "content": one}] if isinstance(one, str) else one for one in answers)
+        return [own or [*whole[:-1], *reply] for own, reply in zip(found, replies, strict=True)]
 
     def _prompt_length(self, conversations: list[list[Message]]) -> int:
         roles = [message["role"] for message in conversations[0]]
@@ -135,8 +151,11 @@ class PairLayout(DemonstrationLayout):
             if len(self._answers) == 2:
                 return
         self._answers, self._ranked = [], False
-        for role, key in ("chosen", keys.chosen_key), ("rejected", keys.rejected_key):
-            if (column := choose_column(head, key, [role], f"data.{role}_key", where)) is None:
+        # In ms-swift's pairs, the conversation itself is the chosen one.
+        rejected = ["rejected", "rejected_response", "rejected_messages"]
+        chosen = ["chosen", *["messages"] * any(Column.find(head, name) for name in rejected[1:])]
+        for role, key, usual in ("chosen", keys.chosen_key, chosen), ("rejected", keys.rejected_key, rejected):
+            if (column := choose_column(head, key, usual, f"data.{role}_key", where)) is None:
                 raise missing_column(head, where, role)
             self._answers.append(column)
 
@@ -154,7 +173,8 @@ class PairLayout(DemonstrationLayout):
     def _answer(self, value: Any, column: Column) -> Content:
         if value is None:  # but an empty reply is a fair thing to reject
             raise RowError(f"'{column}' is missing. Fill it in, or remove the row.")
-        answer = _read_answer(value, column)
+        is_sharegpt = isinstance(value, str) and value.startswith('{"from"') and is_message([parsed(value)])
+        answer = _read_answer(parsed(value) if is_sharegpt else value, column)
         if isinstance(answer, list) and answer[-1]["role"] != "assistant":
             raise RowError(f"'{column}' does not end in a message of the assistant. Add one, or remove the row.")
         return answer
@@ -163,18 +183,6 @@ class PairLayout(DemonstrationLayout):
         chosen, rejected = conversations
         last = min(len(chosen), len(rejected)) - 1
         return next((place for place in range(last) if chosen[place] != rejected[place]), last)
-
-
-def _first_roles(head: Sequence[Row], column: Column) -> list[str]:
-    """Of the first row that has a reply in this column. Rows that cannot be read are reported later."""
-    for row in head:
-        try:
-            messages = _read_answer(column.of(row), column)
-        except RowError:
-            continue
-        if isinstance(messages, list) and "assistant" in (roles := [message["role"] for message in messages]):
-            return roles
-    return ["assistant"] if fold(str(column)) in CONVERSATION_NAMES and len(head[0]) == 1 else []
 
 
 def _in_template(template: str, answer: Content, values: dict[str, Any]) -> Content:
@@ -188,9 +196,8 @@ def _in_template(template: str, answer: Content, values: dict[str, Any]) -> Cont
 
 
 def _read_answer(value: Any, column: Column) -> Content:
-    message = parsed(value) if isinstance(value, str) and value.startswith(('{"role"', '{"from"')) else value
-    if isinstance(message, dict) and ("role" in message or {"from", "value"} <= message.keys()):
-        return as_messages([message], column)
+    if isinstance(value, dict) and ("role" in value or is_message([value])):
+        return as_messages([value], column)
     if isinstance(value, int | float):
         return as_label(value) or ""
     if not value or (isinstance(value, str) and value.isspace()):

@@ -17,7 +17,6 @@ USES = {
     **dict.fromkeys(("chat_template_kwargs", "enable_thinking"), "template arguments"),
 }
 MASK_NAMES = ("loss_mask", "step_loss_mask", "weights", "weight", "label")
-_ROW_MASK_NAMES = ("loss_mask",)  # the others mean something else unless they are lists
 
 
 @dataclass(frozen=True)
@@ -25,14 +24,15 @@ class Context:
     system: str | None = None
     history: Sequence[Message] = ()  # SFT learns its replies too, as LLaMA-Factory and ERNIEKit do
     arguments: Mapping[str, Any] = field(default_factory=dict)  # for the chat template, tools included
-    mask: Sequence[float] | float = 1.0  # the weight of each reply, or of each message, or of the row
+    mask: Sequence[float] | float | None = None  # the weight of each reply, or of each message, or of the row
 
 
-def is_mask(name: str, value: Any) -> bool:
-    value = parsed(value)
-    if name in _ROW_MASK_NAMES:
-        return value not in (None, "")
-    return isinstance(value, list) and bool(value) and all(item in (0, 1) for item in value)
+def is_mask(name: str, value: Any, *, alone: bool = False) -> bool:
+    """With `alone`, a single 0 or 1 counts too."""
+    if isinstance(value := parsed(value), list):
+        are_numbers = bool(value) and all(isinstance(item, int | float) and item >= 0 for item in value)
+        return are_numbers and (name != "label" or set(value) <= {0, 1})
+    return alone and str(value).lower() in ("0", "1", "0.0", "1.0", "true", "false")
 
 
 def is_usable(name: str, value: Any) -> bool:
@@ -53,7 +53,7 @@ def usable_columns(rows: Sequence[Row]) -> set[str]:
     return {name for name, value in cells if name in USES and value and is_usable(name, value)}
 
 
-def read_context(row: Cells, taken: Collection[str], expected: Collection[str], masks: Collection[str]) -> Context:
+def read_context(row: Cells, taken: Collection[str], expected: Collection[str], masks: Mapping[str, bool]) -> Context:
     """Of the columns, `taken` have another use, `expected` were usable in the first rows, `masks` may hold a mask."""
     cells = {}
     for name in USES:
@@ -72,9 +72,19 @@ def read_context(row: Cells, taken: Collection[str], expected: Collection[str], 
     if cells.get("tools") and (tools := _tools(cells)):
         arguments["tools"] = tools
     history = _history(_structure(cells, "history", list)) if cells.get("history") else []
-    mask = next((parsed(row.columns[name]) for name in masks if is_mask(name, row.columns.get(name))), 1)
-    weights = [as_weight(one) for one in mask] if isinstance(mask, list) else as_weight(mask)
-    return Context(system, history, arguments, weights)
+    if not isinstance(arguments.get("tools") or [], list):
+        raise RowError("'tools' in 'chat_template_kwargs' is not a list. Mend the row.")
+    return Context(system, history, arguments, _mask(row, masks))
+
+
+def _mask(row: Cells, masks: Mapping[str, bool]) -> list[float] | float | None:
+    for name, alone in masks.items():
+        if name in row.columns and (cell := row[Column((name,))]) not in (None, ""):
+            cell = parsed(cell)
+            # A column that is named as a mask is one, and what cannot be read in it is a fault.
+            if "mask" in name or is_mask(name, cell, alone=alone):
+                return list(map(as_weight, cell)) if isinstance(cell, list) else as_weight(cell)
+    return None
 
 
 def _structure(cells: Row, name: str, kind: type) -> Any:

@@ -34,7 +34,7 @@ class Conversation:
     def __init__(self, chat: Chat, messages: Sequence[Message], arguments: Mapping[str, Any]) -> None:
         """`arguments` are the row's own for the template. A reply with `weight` 0 is not learnt."""
         self._chat, self._arguments = chat, arguments
-        self._messages = fit(list(messages), arguments, chat.dialect, chat.note)
+        self._messages = fit(list(map(reasoning.once, messages)), arguments, chat.dialect, chat.note)
         for name in arguments.keys() - chat.tokenizer.template_variables - {"tools"}:
             chat.note(f"the row sets {name!r:.40}, which the chat template does not read. Check its spelling.")
 
@@ -44,9 +44,9 @@ class Conversation:
     def continued(self, start: str) -> tuple[str, str]:
         """The prompt of a reply that has begun with `start`, and the end of it that is the reply's."""
         context = self.prompt()
-        if reasoning.opens_block(start):
-            return reasoning.with_prefill(context, start)
         header, opener = reasoning.split_opener(context)
+        if reasoning.opens_block(start, opener):
+            return reasoning.with_prefill(context, start)
         written = self._body(header, self._messages, {"role": "assistant", "content": start + SAID}, opener)
         text = header + written.rpartition(SAID)[0]
         return text, start if text.endswith(start) else text[len(header) :]
@@ -102,8 +102,8 @@ class Conversation:
         if not reasoning.is_open(opener):
             text = text[len(opener) :] if text.startswith(opener) else reasoning.split_empty_block(text)[1]
             # Reasoning cannot follow a block that is closed already, so it takes that block's place.
-            return header if reasoning.opens_block(text) else context, text
-        if not reasoning.opens_block(text) and not reasoning.split_block(text)[0]:
+            return header if reasoning.opens_block(text, opener) else context, text
+        if not reasoning.opens_block(text, opener) and not reasoning.closes_block(text, opener):
             text = reasoning.as_block("", opener) + text  # or the answer would be learnt as reasoning
         return context, reasoning.after_opener(opener, text)
 

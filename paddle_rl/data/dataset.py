@@ -176,7 +176,7 @@ class Dataset:
 
     def example(self, item: int) -> Example:
         part, index = self._locate(item)
-        return part.layout.example(part.table, index, item % self._templates)
+        return self._renderer.placed(part.layout.example(part.table, index, item % self._templates))
 
     def level(self, item: int) -> str | None:
         return self.level_names[self.levels[item // self._templates]]

@@ -69,15 +69,15 @@ class DemonstrationRenderer(Renderer):
         learnt = [place for number, place in enumerate(replies) if number < earlier or place >= len(opening)]
         mask = example.context.mask
         if not isinstance(mask, Sequence):
-            weights = dict.fromkeys(learnt, mask)
+            weights = dict.fromkeys(learnt, 1.0 if mask is None else mask)
         else:
             # A mask for each message knows nothing of a system message that comes from elsewhere.
             own = len(example.content) + len(answer) if isinstance(example.content, list) else -1
             choices = learnt, replies, range(len(messages))[-own:] if own > 0 else ()
             if not (places := next((one for one in choices if len(one) == len(mask)), None)):
                 raise RowError(
-                    f"the row's mask has {len(mask)} entries for {len(learnt)} replies. Give one for each reply or "
-                    "each message, or list its column in data.ignore_columns."
+                    f"the row's mask has {len(mask)} entries for {len(learnt)} replies. Give one for each reply, "
+                    "counting its tool calls as part of it, or list the column in data.ignore_columns."
                 )
             weights = dict(zip(places, mask, strict=True))
         weights = {place: weights[place] * weight_of(messages[place]) for place in learnt}

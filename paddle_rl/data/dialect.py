@@ -71,7 +71,8 @@ class Dialect:
     @cached_property
     def drops_results(self) -> bool:
         if self.drops_calls:  # its objection to results is then no more than not knowing them
-            return OTHER not in (self._try([USER, REPLY, _RESULT]) or "")
+            text = self._try([USER, REPLY, _RESULT]) or ""
+            return OTHER not in text or text == self._try([USER, REPLY, {**REPLY, "content": OTHER}], generates=True)
         return self._lacks([USER, _calling(1), _RESULT], OTHER)
 
     @cached_property
@@ -100,6 +101,11 @@ class Dialect:
         return text.rpartition(SAID)[2] if SAID in text else None
 
     @cached_property
+    def after_question(self) -> str:
+        """The end of the user's turn, and the generation prompt."""
+        return (self._try([USER]) or "").rpartition(ASKED)[2]
+
+    @cached_property
     def after_earlier_reply(self) -> str:
         """What stands between a reply's text and the user's next."""
         text = self._try([USER, REPLY, {"role": "user", "content": OTHER}]) or ""
@@ -124,14 +130,14 @@ class Dialect:
     def _try_spelled(self, messages: Sequence[Message]) -> str | None:
         return self._try([self.spell(message) for message in messages])
 
-    def _try(self, messages: Sequence[Message], *, tools: bool = False) -> str | None:
+    def _try(self, messages: Sequence[Message], *, tools: bool = False, generates: bool = False) -> str | None:
         """None if the template rejects the messages."""
-        generates = messages[-1]["role"] != "assistant"
+        generates = generates or messages[-1]["role"] != "assistant"
         try:
             arguments = {"tools": _TOOLS} if tools else {}
             return self._tokenizer.render_chat(messages, add_generation_prompt=generates, arguments=arguments)
         except UserError:  # some templates cannot do without tools
-            return None if tools else self._try(messages, tools=True)
+            return None if tools else self._try(messages, tools=True, generates=generates)
 
 
 def _calling(count: int) -> Message:

@@ -10,43 +10,50 @@ from paddle_rl.data.messages import parsed
 from paddle_rl.data.tables import Row
 
 SOURCE, TARGET, FLAGS, IS_SYSTEM = (Column((name,)) for name in ("src", "tgt", "label", "is_system"))
-_OWN_COLUMNS = (Column(("system",)), IS_SYSTEM, Column(("sort",)))
+_SYSTEM, _RANKS = Column(("system",)), Column(("sort",))
 
 
 def is_erniekit(head: Sequence[Row]) -> bool:
     """A `src` of one text and nothing else is PaddleNLP's, which holds its role markers already."""
     return any(
-        len(turns_in(SOURCE.of(row))) > 1
-        or (TARGET.of(row) is not None and is_mask("label", FLAGS.of(row)))
-        or any(column.of(row) is not None for column in _OWN_COLUMNS)
+        len(turns_in(_listed(SOURCE.of(row), TARGET.of(row))[0])) > 1
+        or is_mask("label", FLAGS.of(row))
+        or isinstance(parsed(_RANKS.of(row)), list)
+        or _SYSTEM.of(row) is not None
+        or IS_SYSTEM.of(row) is not None
         for row in head
     )
 
 
 def turns_in(value: Any) -> list[Any]:
-    """The texts of a cell that lists several, and otherwise nothing."""
-    listed = parsed(value) if isinstance(value, str) and value.startswith('["') else value
-    return listed if isinstance(listed, list) and listed and isinstance(listed[0], str) else []
+    """The texts of a cell that lists them, and otherwise nothing."""
+    return value if isinstance(value, list) and value and isinstance(value[0], str) else []
 
 
-def last_turn(value: Any) -> Any:
-    turns = turns_in(value)
-    return turns[-1] if turns else value
+def _listed(source: Any, target: Any) -> tuple[Any, Any]:
+    """A CSV holds both lists as JSON. One alone is only text that looks like it."""
+    in_a_sheet = all(isinstance(cell, str) and cell.startswith(('["', "[]")) for cell in (source, target))
+    return (parsed(source), parsed(target)) if in_a_sheet else (source, target)
+
+
+def last_turn(row: Cells) -> Any:
+    source, _ = _listed(row[SOURCE], row[TARGET])
+    return source[-1] if turns_in(source) else source
 
 
 def last_reply(source: Any, target: Any) -> Any:
     """The reply to the last turn of `src`. Beside a single turn, a list of several texts is one structured answer."""
-    asked, answered = turns_in(source), turns_in(target)
-    if len(asked) > 1:
-        return answered[-1] if len(answered) == len(asked) else None
-    in_a_sheet = bool(asked) and isinstance(source, str)
-    return answered[0] if in_a_sheet and len(answered) == 1 else target
+    source, target = _listed(source, target)
+    if len(asked := turns_in(source)) < 2:
+        return target
+    return target[-1] if len(turns_in(target)) == len(asked) else None
 
 
 def with_earlier_turns(context: Context, row: Cells) -> Context:
-    if len(asked := turns_in(row[SOURCE])) < 2:
+    source, target = _listed(row[SOURCE], row[TARGET])
+    if len(asked := turns_in(source)) < 2:
         return context
-    answered = turns_in(row[TARGET]) or [row[TARGET]] * (row[TARGET] is not None)
+    answered = turns_in(target) or [target] * (target is not None)
     if len(answered) not in (len(asked), len(asked) - 1):
         raise RowError(f"'src' has {len(asked)} turns and 'tgt' {len(answered)}. Give one reply for each.")
     if str(row[IS_SYSTEM]).lower() in ("1", "true"):  # the first reply only acknowledges it

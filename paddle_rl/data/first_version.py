@@ -11,7 +11,7 @@ from paddle_rl.data.layout import Layout
 _LABEL_NAMES = ("label", "tgt", "reward_model.ground_truth", "ground_truth", "answer", "solution", "target")
 # In messages: other toolkits' roles, calls, and the nulls that Parquet adds.
 _RESPELLED = re.compile(
-    r'"role": "(?!(?:system|user|assistant|tool)")|"tool_calls"|"function_call"|: null', re.IGNORECASE
+    r'"role": "(?!(?:system|user|assistant|tool)")|"tool_calls"|"function_call"|: null|</think>', re.IGNORECASE
 )
 
 

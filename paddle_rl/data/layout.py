@@ -1,5 +1,6 @@
 """What one table's columns mean, and the examples that its rows give."""
 
+import logging
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
@@ -19,10 +20,13 @@ from paddle_rl.data.columns import (
     fold,
 )
 from paddle_rl.data.context import Context, is_mask, read_context
-from paddle_rl.data.messages import as_content
+from paddle_rl.data.joining import without_reply
+from paddle_rl.data.messages import as_content, first_roles
 from paddle_rl.data.tables import Row, Table
 from paddle_rl.data.template import fill_template, spaced_fields, template_fields
 from paddle_rl.errors import UserError
+
+logger = logging.getLogger(__name__)
 
 _ROWS_SEARCHED = 100
 
@@ -83,7 +87,8 @@ class Layout:
         self._prompt_name = fold(str(self.prompt))
         self._taken = self._ignored | {fold(column.path[0]) for column in self._named_columns()}
         self._expected = context.usable_columns(head)
-        self._masks = [name for name in self._mask_names() if name not in self._taken]
+        # By name, whether a single 0 or 1 is a mask too.
+        self._masks = {name: self._is_row_mask(name) for name in self._mask_names() if name not in self._taken}
         is_alpaca = self._prompt_name == "instruction" and "input" not in self._taken
         self._input = (Column.find(head, "input") or Column(("input",))) if is_alpaca else None
 
@@ -94,7 +99,13 @@ class Layout:
         return list(filter(None, (self.prompt, self.label, self._level_column, *self.fields.values())))
 
     def _mask_names(self) -> list[str]:
-        return ["label"] if self._erniekit else []
+        return ["label"] if self._prompt_name in ("src", *columns.CONVERSATION_NAMES) else []
+
+    def _is_row_mask(self, name: str) -> bool:
+        if name == "label":
+            return self._erniekit
+        cells = [cell for row in self.head if (cell := Column((name,)).of(row)) not in (None, "")]
+        return "mask" in name or (bool(cells) and all(is_mask(name, cell, alone=True) for cell in cells))
 
     def uses(self, name: str, values: Collection[Any]) -> str | None:
         """What a column with such values is used as: nothing if `str(self)` says it, and None if it is unused."""
@@ -111,7 +122,7 @@ class Layout:
             return "after the prompt"
         if self._prompt_name == "src" and folded in ("tgt", "is_system") and self._erniekit:
             return "earlier turns"
-        if folded in self._masks and any(is_mask(folded, value) for value in values):
+        if folded in self._masks and any(is_mask(folded, value, alone=self._masks[folded]) for value in values):
             return "mask"
         if folded in context.USES and any(context.is_usable(folded, value) for value in values):
             return context.USES[folded]
@@ -119,16 +130,38 @@ class Layout:
 
     def _find_label(self, head: Sequence[Row], where: str, source: Source, keys: DataConfig) -> None:
         chosen = source.label_key or keys.label_key
+        names = [*columns.LABEL_NAMES, *["output"] * (fold(str(self.prompt)) in ("instruction", "input"))]
+        found = {name: column for name in names if (column := Column.find(head, name))}
+        # A column counts only if it is filled, and with `label_after` only if it has that text.
+        needed = (self._label_after or "").strip()
         usual = [
             name
-            for name in columns.LABEL_NAMES
-            if any(Column(tuple(name.split("."))).of(row) not in (None, "") for row in head)
+            for name, one in found.items()
+            if any(needed in (as_label(one.of(row)) or "") and one.of(row) not in (None, "") for row in head)
         ]
-        if self._erniekit and any(is_mask("label", erniekit.FLAGS.of(row)) for row in head) and "tgt" in usual:
+        if chosen is None and "label" in usual and self._label_is_flag(head, where, has_other=len(usual) > 1):
             usual.remove("label")
-        self.label = choose_column(head, chosen, usual or columns.LABEL_NAMES, "data.label_key", where)
+            names.remove("label")
+        self.label = choose_column(head, chosen, usual or names, "data.label_key", where)
         if self.label is None and self._label_after:
             raise missing_column(head, where, "label")
+
+    def _label_is_flag(self, head: Sequence[Row], where: str, *, has_other: bool) -> bool:
+        """ERNIEKit's `label` says which replies are learnt."""
+        cells = [cell for row in head if (cell := erniekit.FLAGS.of(row)) not in (None, "")]
+        if fold(str(self.prompt)) == "src":
+            return has_other and all(is_mask("label", cell, alone=self._erniekit) for cell in cells)
+        if not self.prompt or fold(str(self.prompt)) not in columns.CONVERSATION_NAMES:
+            return False
+        if first_roles(head, self.prompt)[-1:] != ["assistant"]:
+            return False
+        if all(isinstance(cell, bool) for cell in cells):
+            logger.warning(
+                "%s: 'label' is true or false, and is taken as the answer. If it only rates the last reply, list it "
+                "in data.ignore_columns, and that reply becomes the label.",
+                where,
+            )
+        return all(is_mask("label", cell) for cell in cells)
 
     def _find_answers(self, head: Sequence[Row], where: str, source: Source, keys: DataConfig) -> None:
         self._find_label(head, where, source, keys)
@@ -203,23 +236,26 @@ class Layout:
         if self._prompt_name not in columns.CONVERSATION_NAMES:
             content, reply = without_reply(content)
         elif isinstance(content, list) and content[-1]["role"] == "assistant":
-            content, label = content[:-1], label or as_label(content[-1]["content"])
+            content, label = content[:-1], label or as_label(reasoning.split_block(content[-1]["content"])[1])
         example = self._example(row, self._filled(content, row, template), reply)
-        if isinstance(mask := example.context.mask, Sequence) and mask and not mask[-1]:
+        mask = example.context.mask
+        if mask is not None and not (mask[-1] if isinstance(mask, Sequence) else mask):
             raise NothingToLearn("its 'label' excludes the last reply from training.")
         return replace(example, label=label)
 
     def _content(self, row: Cells) -> Content:
         if not self.prompt:
             return ""
-        value = erniekit.last_turn(row[self.prompt]) if self._prompt_name == "src" else row[self.prompt]
+        value = erniekit.last_turn(row) if self._prompt_name == "src" else row[self.prompt]
         return as_content(_with_input(value, row[self._input]) if self._input else value, self.prompt)
 
     def _example(self, row: Cells, content: Content, prefill: str) -> Example:
         around = read_context(row, self._taken, self._expected, self._masks)
         if self._prompt_name == "src":
             around = erniekit.with_earlier_turns(around, row)
-        preformatted = self._prompt_name == "src" and not (self._erniekit or around.system or around.history)
+        preformatted = self._prompt_name == "src" and not (
+            self._erniekit or around.system or around.history or around.mask is not None
+        )
         return Example(content, prefill, None, row.columns, preformatted, context=around)
 
     def _filled(self, content: Content, row: Cells, template: int) -> Content:
@@ -255,13 +291,3 @@ def asked_in(content: Content, column: Column) -> str:
     if not text or text.isspace():
         raise RowError(f"the messages in '{column}' hold no text with the role 'user'. Add some.")
     return text
-
-
-def without_reply(content: Content) -> tuple[Content, str]:
-    """The content without a last message of the assistant's, and that message's text."""
-    if isinstance(content, str) or content[-1]["role"] != "assistant":
-        return content, ""
-    if "tool_calls" in content[-1]:
-        raise RowError("the prompt ends in a tool call, which cannot be continued. Add its result, or remove it.")
-    thought = reasoning.reasoning_of(content[-1])
-    return content[:-1], (thought and reasoning.as_block(thought)) + content[-1]["content"]

@@ -1,10 +1,13 @@
 """Chat messages as other toolkits spell them, read into OpenAI's form."""
 
+import contextlib
 import json
 import re
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from paddle_rl.batch.records import Message
+from paddle_rl.data import reasoning
 from paddle_rl.data.columns import Column, Content, RowError, fold
 
 _ROLES = {
@@ -13,21 +16,29 @@ _ROLES = {
     "developer": "system",
     **dict.fromkeys(("observation", "function", "ipython", "tool_response"), "tool"),
 }
+_EXCHANGE = ("human", "assistant")  # ms-swift has a turn of each in one object
+_PART_TYPES = ("text", "image", "image_url")
+_ARGUMENT_NAMES = ("arguments", "parameters", "args", "input")
 _CALL_ROLES = ("function_call", "tool_call")
 # OpenAI's, ms-swift's, verl's and slime's, and Axolotl's names for whether a turn is learnt.
 _WEIGHT_NAMES = ("weight", "loss", "loss_weight", "loss_scale", "loss_mask", "step_loss_mask", "train", "training")
-_MESSAGES_AS_TEXT = re.compile(r"""\[\s*\{\s*["'](role|content|from|value)["']\s*:""")
+_MESSAGES_AS_TEXT = re.compile(r"""\[\s*\{\s*["'](role|content)["']\s*:""")
 
 
 def as_content(value: Any, column: Column, role: str = "prompt") -> Content:
     if isinstance(value, list) and len(value) == 1 and isinstance(value[0], str):
         value = value[0]
     if isinstance(value, str):
-        if value.startswith("[") and _MESSAGES_AS_TEXT.match(value):  # a CSV cell can hold messages only as text
+        if value[:1] != "[":
+            if value and not value.isspace():
+                return value
+        elif _MESSAGES_AS_TEXT.match(value):  # a CSV cell can hold messages only as text
             if isinstance(value := parsed(value), str):
                 raise RowError(f"'{column}' looks like chat messages but is not valid JSON. Save it as JSON.")
-        elif value and not value.isspace():
+        elif not is_message(parsed(value)):
             return value
+        else:
+            value = parsed(value)
     if isinstance(value, list) and value and isinstance(value[0], dict):
         return as_messages(value, column)
     if value is None or value == [] or isinstance(value, str):
@@ -36,6 +47,24 @@ def as_content(value: Any, column: Column, role: str = "prompt") -> Content:
     raise RowError(
         f"the {role} ('{column}') is {kind}. It must be text or a list of chat messages, with one {role} in each row."
     )
+
+
+def is_message(items: Any) -> bool:
+    """Whether a list begins with a message, and not with some other object."""
+    if not isinstance(items, list) or not items or not isinstance(first := items[0], dict):
+        return False
+    role = str(first.get("role", first.get("from"))).strip().lower()
+    return role in (*_ROLES, *_ROLES.values()) or first.keys() >= set(_EXCHANGE)
+
+
+def first_roles(head: Sequence[Mapping[str, Any]], column: Column) -> list[str]:
+    """Of the first row that has a reply in this column. Rows that cannot be read are reported later."""
+    for row in head:
+        with contextlib.suppress(RowError):
+            messages = as_content(column.of(row), column)
+            if isinstance(messages, list) and "assistant" in (roles := [message["role"] for message in messages]):
+                return roles
+    return []
 
 
 def parsed(value: Any) -> Any:
@@ -59,6 +88,9 @@ def as_messages(given: list[Any], column: Column) -> list[Message]:
         ):
             messages.append(one)
             continue
+        if isinstance(one, dict) and one.keys() >= set(_EXCHANGE):
+            messages += [_as_message({"role": role, "content": one[role]}, column) for role in _EXCHANGE]
+            continue
         message = _as_message(one, column)
         if message["role"] not in _CALL_ROLES:
             messages.append(message)
@@ -66,7 +98,11 @@ def as_messages(given: list[Any], column: Column) -> list[Message]:
         # Calls that are messages of their own belong to the reply before them, or are a reply.
         if not messages or messages[-1]["role"] != "assistant":
             messages.append({**message, "role": "assistant", "content": ""})
-        messages[-1]["tool_calls"] = [*messages[-1].get("tool_calls", []), *_as_calls(message["content"], column)]
+        if bool(weight_of(messages[-1])) != bool(weight_of(message)) and message.keys() & {*_WEIGHT_NAMES, "masked"}:
+            raise RowError(f"a reply in '{column}' and its tool call have different masks. They are one turn; mend it.")
+        block, calls = reasoning.split_block(text) if reasoning.opens_block(text := message["content"]) else ("", text)
+        messages[-1]["content"] += block
+        messages[-1]["tool_calls"] = [*messages[-1].get("tool_calls", []), *_as_calls(calls, column)]
     return messages
 
 
@@ -86,27 +122,28 @@ def _as_message(given: Any, column: Column) -> Message:
     for name in "function_call", "tool_calls":
         if name in message and (calls := message.pop(name)) and (calls := _as_calls(calls, column)):
             message["tool_calls"] = calls
-    content = message.get("content", "" if "tool_calls" in message else None)
-    if role in ("tool", *_CALL_ROLES) and not isinstance(content, str | None) and not _are_parts(content):
+    content = message.get("content", "" if "tool_calls" in message or reasoning.reasoning_of(message) else None)
+    parts = content if isinstance(content, list) else []
+    are_typed = bool(parts) and all(isinstance(part, dict) and part.get("type") in _PART_TYPES for part in parts)
+    if role in ("tool", *_CALL_ROLES) and not isinstance(content, str | None) and not are_typed:
         content = json.dumps(content, ensure_ascii=False, default=str)
     elif isinstance(content, list):
-        if not _are_parts(content):
-            raise RowError(f"a message in '{column}' has a part that is not text. Only text is supported.")
-        parts = [{"text": part} if isinstance(part, str) else part for part in content]
-        if thinking := "".join(part.get("thinking") or "" for part in parts):
-            message["reasoning_content"] = thinking
-        content = "".join(part.get("text") or "" for part in parts)
+        texts = [_part(part, column) for part in content]
+        if thought := "".join(text for text, is_thought in texts if is_thought):
+            message["reasoning_content"] = thought
+        content = "".join(text for text, is_thought in texts if not is_thought)
     if not isinstance(content, str):
         raise _not_a_message(column)
     return {**message, "content": content}
 
 
-def _are_parts(content: Any) -> bool:
-    def is_text(part: Any) -> bool:
-        texts = [part.get(name) for name in ("text", "thinking")] if isinstance(part, dict) else [part]
-        return texts != [None, None] and all(isinstance(text, str | None) for text in texts) and part is not None
-
-    return isinstance(content, list) and all(map(is_text, content))
+def _part(part: Any, column: Column) -> tuple[str, bool]:
+    """Its text, and whether that is reasoning."""
+    if isinstance(part, str):
+        return part, False
+    if isinstance(part, dict) and isinstance(text := part.get("thinking") or part.get("text"), str):
+        return text, bool(part.get("thinking") or part.get("thought")) or part.get("type") in reasoning.FIELDS
+    raise RowError(f"a message in '{column}' has a part that is not text. Only text is supported.")
 
 
 def _not_a_message(column: Column) -> RowError:
@@ -122,7 +159,7 @@ def _as_calls(given: Any, column: Column) -> list[Message]:
         function = call["function"] if isinstance(call, dict) else None
         if not isinstance(function, dict) or not isinstance(function.get("name"), str):
             raise RowError(f"a tool call in '{column}' has no name. Write it as JSON with 'name' and 'arguments'.")
-        arguments = parsed(function.get("arguments", function.get("parameters"))) or {}
+        arguments = parsed(next((function[name] for name in _ARGUMENT_NAMES if name in function), None)) or {}
         calls.append({"type": "function", **call, "function": {"name": function["name"], "arguments": arguments}})
     return calls
 

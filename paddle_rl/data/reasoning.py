@@ -23,6 +23,13 @@ def without_reasoning(message: Message) -> Message:
     return {name: value for name, value in message.items() if name not in FIELDS}
 
 
+def once(message: Message) -> Message:
+    """Some data sets have a reply's reasoning both in a field and in its text."""
+    thought = reasoning_of(message).strip()
+    repeated = thought and inside(split_block(message["content"])[0]).strip() == thought
+    return without_reasoning(message) if repeated else message
+
+
 def as_block(reasoning: str, opener: str = "") -> str:
     """In the tags of `opener`, if there is one."""
     found = _OPENING.match(opener)
@@ -30,8 +37,19 @@ def as_block(reasoning: str, opener: str = "") -> str:
     return f"{tag}\n{reasoning.strip()}\n{tag[0]}/{tag[1:]}\n\n"
 
 
-def opens_block(text: str) -> bool:
-    return _OPENING.match(text) is not None
+def opens_block(text: str, opener: str = "") -> bool:
+    """With an `opener`, only in its tag: a <reasoning> block is not the one that <think> has opened."""
+    return bool(_tag(text)) and (not opener or _tag(text) == _tag(opener))
+
+
+def closes_block(text: str, opener: str) -> bool:
+    tag = _tag(opener)
+    return f"{tag[0]}/{tag[1:]}" in text.lower()
+
+
+def _tag(text: str) -> str:
+    opening = _OPENING.match(text)
+    return opening[0].strip().lower() if opening else ""
 
 
 def split_block(text: str) -> tuple[str, str]:
@@ -63,9 +81,9 @@ def after_opener(opener: str, text: str) -> str:
     """What is left of `text` when the prompt has opened its think block."""
     if text.startswith(opener):
         return text[len(opener) :]
-    if not (opening := _OPENING.match(text)):
+    if not opens_block(text, opener):
         return text
-    rest = text[opening.end() :]
+    rest = _OPENING.sub("", text, count=1)
     return rest.lstrip() if opener[-1].isspace() else rest
 
 
@@ -75,4 +93,4 @@ def with_prefill(prompt: str, prefill: str) -> tuple[str, str]:
     if is_open(opener):
         start = opener + after_opener(opener, prefill)
         return header + start, start
-    return (header if opens_block(prefill) else prompt) + prefill, prefill
+    return (header if opens_block(prefill, opener) else prompt) + prefill, prefill

@@ -3,6 +3,7 @@
 import logging
 import re
 from collections.abc import Sequence
+from dataclasses import replace
 from itertools import takewhile
 
 from paddle_rl.batch.records import Ints, Message, Prompt
@@ -38,6 +39,23 @@ class Renderer:
         self.limit: int = getattr(config, self.limit_key)
         self.notes: set[str] = set()  # about the rows just rendered, for the caller to report with their place
         self.chat = Chat(tokenizer, self.notes.add)
+
+    def placed(self, example: Example) -> Example:
+        """Without the earlier turns that its messages hold already, or that have no place in plain text."""
+        content, around = example.content, example.context
+        if not around.history:
+            return example
+        if isinstance(content, list):
+            turns = [content, *(answer for answer in example.answers if isinstance(answer, list))]
+            said = [one["content"] for messages in turns for one in messages if one["role"] != "system"]
+            if said[: len(around.history)] != [one["content"] for one in around.history]:
+                return example
+            return replace(example, context=replace(around, history=()))
+        if content and self._is_chat(example, content):
+            return example
+        self.notes.add("the prompt is plain text, so earlier turns are left out. See data.chat and the chat template.")
+        mask = around.mask[-1:] if isinstance(around.mask, Sequence) else around.mask
+        return replace(example, context=replace(around, history=(), mask=mask))
 
     def is_overlong(self, example: Example) -> bool:
         """Raises for an example that cannot be rendered."""

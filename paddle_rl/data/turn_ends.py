@@ -15,7 +15,7 @@ class TurnEnds:
 
     def closed(self, reply: str, *, calls: bool) -> str:
         """The reply with the token that ends it, which is added where the template writes none."""
-        usual = (self._dialect.after_last_reply or "").strip()
+        reply, usual = reply.removesuffix(self._surplus), self._tail.strip()
         last = self._last_token(reply)
         if usual and reply.rstrip().endswith(usual):
             end = self._usual_end
@@ -23,7 +23,7 @@ class TurnEnds:
             end = last
         elif self._dialect.after_last_reply is None or usual:
             # A call may have an end of its own, but the token that closes each of several calls is not one.
-            if last in self._tokenizer.markers and last not in self._dialect.between_calls:
+            if last and last not in self._dialect.between_calls:
                 end = last
             else:
                 end = self._usual_end or self._tokenizer.eos_token
@@ -57,10 +57,22 @@ class TurnEnds:
         return re.compile("|".join(map(re.escape, visible)) or "(?!)")
 
     @cached_property
+    def _surplus(self) -> str:
+        """The generation prompt, if the template writes it after a last reply without being asked."""
+        tail = self._dialect.after_last_reply or ""
+        first = self._tokens.search(tail)
+        rest = tail[first.end() if first else 0 :].lstrip()
+        is_prompt = self._dialect.after_question.endswith(rest) and rest not in self._dialect.after_earlier_reply
+        return rest if is_prompt else ""
+
+    @cached_property
+    def _tail(self) -> str:
+        return (self._dialect.after_last_reply or "").removesuffix(self._surplus)
+
+    @cached_property
     def _usual_end(self) -> str:
-        last = self._dialect.after_last_reply or ""
-        in_every_turn = self._tokens.findall(shared_start(last, self._dialect.after_earlier_reply))
-        return (in_every_turn or self._tokens.findall(last) or [""])[-1]
+        in_every_turn = self._tokens.findall(shared_start(self._tail, self._dialect.after_earlier_reply))
+        return (in_every_turn or self._tokens.findall(self._tail) or [""])[-1]
 
     def _last_token(self, reply: str) -> str:
         ending = reply.rstrip()[-100:]

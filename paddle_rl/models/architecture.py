@@ -172,9 +172,6 @@ def _check_numbers(settings: Settings, where: str) -> None:
     heads = settings["num_attention_heads"]
     if heads % (settings.get("num_key_value_heads") or 1):
         refuse(where, "'num_key_value_heads' must divide 'num_attention_heads'")
-    head_dim = settings.get("head_dim") or settings["hidden_size"] // heads
-    if head_dim % 2 or not head_dim:
-        refuse(where, f"'head_dim', by default 'hidden_size' ÷ 'num_attention_heads', must be even, not {head_dim}")
     if settings.get("use_sliding_window") and settings.get("max_window_layers", 0) is None:
         refuse(where, "'max_window_layers' must be a whole number")
     if settings.get("layer_types") and len(settings["layer_types"]) != settings["num_hidden_layers"]:

@@ -127,6 +127,8 @@ class ModelFolder:
         self.path, where = path, str(path / "config.json")
         self.settings = standard_settings(read_settings(path / "config.json"), where)
         self.declared = Architecture.from_settings(self.settings, where)
+        if (width := self.declared.head_dim) % 2 or not width:  # RoPE turns pairs
+            refuse(where, f"'head_dim', by default 'hidden_size' ÷ 'num_attention_heads', must be even, not {width}")
 
     def spec(self, **options: Any) -> ModelSpec:
         return ModelSpec(self.architecture, **options)

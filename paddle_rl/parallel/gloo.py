@@ -3,8 +3,6 @@
 This file alone patches Paddle. It reaches into private names, so it accepts only the releases it is tested with.
 """
 
-import atexit
-import ctypes
 import socket
 from collections.abc import Callable
 from functools import cache
@@ -34,7 +32,6 @@ def complete_gloo(links: Links) -> None:
         return
     if not paddle.__version__.startswith(TESTED_RELEASES):
         raise UserError(f"Several CPU ranks need Paddle 3.3, not {paddle.__version__}. Install it, or use one process.")
-    atexit.register(_skip_native_destructors)
     _give_groups_their_own_store()
     _replace_collectives(links)
     _replace_point_to_point(links)
@@ -42,16 +39,6 @@ def complete_gloo(links: Links) -> None:
     for module in group_sharded_optimizer_stage2, group_sharded_stage3:  # they assert a GPU and parse "gpu:0"
         module.core = _Patched(core, is_compiled_with_cuda=lambda: True)
         module.paddle = _Patched(paddle, get_device=lambda: "cpu:0")
-
-
-def _skip_native_destructors() -> None:
-    """Tearing down Paddle's C++ globals after gloo has run can corrupt the heap, and abort a job that has finished.
-
-    Python still shuts down in full. The C library then calls `_exit` with the true status, before any other handler.
-    """
-    libc = ctypes.CDLL(None)
-    if hasattr(libc, "on_exit"):
-        libc.on_exit(libc._exit, None)
 
 
 class _Patched:

@@ -1,5 +1,7 @@
 """This process among the ranks of a job. With one rank, every exchange is the identity."""
 
+import atexit
+import ctypes
 import json
 import logging
 import os
@@ -30,6 +32,7 @@ class World:
         self.watchdog = Watchdog(rank, ranks)
         if ranks > 1:
             _quieten_fleet()
+            atexit.register(_skip_native_destructors)
             dist.init_parallel_env()
             store = core.create_or_get_global_tcp_store()
             self.watchdog.start(store)
@@ -79,6 +82,16 @@ def _open_communicator(group: Any) -> None:
     """
     if current_device().is_accelerator:
         dist.all_reduce(paddle.zeros([1]), group=group)
+
+
+def _skip_native_destructors() -> None:
+    """The thread of Paddle's store outlives its C++ globals, and crashes if a peer leaves while they are torn down.
+
+    Python still shuts down in full. The C library then calls `_exit` with the true status, before any other handler.
+    """
+    libc = ctypes.CDLL(None)
+    if hasattr(libc, "on_exit"):
+        libc.on_exit(libc._exit, None)
 
 
 def _quieten_fleet() -> None:

@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from paddle_rl.config.schema import Config
+from paddle_rl.data import Prompts
 from paddle_rl.errors import UserError
 from paddle_rl.training.checkpoint import Checkpoint
 from paddle_rl.training.identity import differences, flattened, saved_identity
@@ -34,6 +35,18 @@ def refuse_repeated_overwrite(config: Config, folder: RunFolder) -> None:
             f"overwrite: this same command began the run in {folder.path}, which stopped at step {steps[-1]}. Continue "
             "with overwrite=false (in PaddleNLP's form, --overwrite_output_dir false), or delete the folder."
         )
+
+
+def comparable_with(checkpoint: Checkpoint, identity: Mapping[str, Any], prompts: Prompts) -> dict[str, Any]:
+    """Without the digests of rows that the checkpoint's release read otherwise."""
+    if checkpoint.state["format_version"] > 1 or not prompts.read_otherwise_in_version_1:
+        return dict(identity)
+    logger.warning(
+        "%s was written by a release that read these rows less fully, so their content cannot be compared. From here "
+        "on they are read as `paddle-rl show` prints them.",
+        checkpoint.path,
+    )
+    return {key: value for key, value in identity.items() if key not in ("data.train", "evaluation for train.best")}
 
 
 def check_resume(

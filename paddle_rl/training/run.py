@@ -31,7 +31,13 @@ from paddle_rl.training.methods import Context
 from paddle_rl.training.phases import Phases
 from paddle_rl.training.plan import ModelPlan, choose_layout, plan_models
 from paddle_rl.training.progress import Best, Progress
-from paddle_rl.training.resume import check_evaluated, check_resume, refuse_repeated_overwrite, report_changes
+from paddle_rl.training.resume import (
+    check_evaluated,
+    check_resume,
+    comparable_with,
+    refuse_repeated_overwrite,
+    report_changes,
+)
 from paddle_rl.training.role import Placement
 from paddle_rl.training.roles import Roles
 from paddle_rl.training.run_folder import RunFolder
@@ -173,9 +179,6 @@ def _check_models(config: Config, plan: ModelPlan, world: World) -> None:
     sources += [role.adapter.weights.where for role in plan.roles if role.adapter]
     for source in dict.fromkeys(sources):
         check_exported_model(source, world)
-    for role in plan.roles:
-        if role.spec.lora and role.spec.lora.dropout and config.method == "rl":
-            logger.warning("%s.lora.dropout is unused: RL runs without dropout, to train what it sampled.", role.name)
     longest = config.data.max_prompt_tokens + config.rollout.max_new_tokens
     if config.generates and longest > (limit := plan.actor.spec.architecture.max_positions or longest):
         logger.warning("Prompt and response may have %d tokens, but the model was made for %d.", longest, limit)
@@ -189,13 +192,16 @@ def _progress(
     if inputs.config.method == "eval":
         check_evaluated(checkpoint, identity, plan)
         return Progress(parts=inputs.state())
+    if same_run:
+        identity = comparable_with(checkpoint, identity, inputs.prompts)
     check_resume(checkpoint, inputs.config, identity, plan, same_run=same_run)
     progress = Progress.of(checkpoint.state)
     if progress.step > inputs.steps or (progress.step == inputs.steps and not same_run):
         raise UserError(f"{checkpoint.path} is already at step {progress.step}. Raise train.steps above that.")
     if not same_run:
         progress.best, progress.unrecorded = Best(), None  # those belong to the other folder
-    if checkpoint.state["identity"]["data.train"] != identity["data.train"]:
+    trained_on = checkpoint.state["identity"]["data.train"]
+    if identity.get("data.train", trained_on) != trained_on:
         del progress.parts["data"]
     inputs.restore(progress.parts)
     progress.parts = inputs.state()

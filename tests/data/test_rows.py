@@ -50,6 +50,17 @@ DEMONSTRATIONS = [
     ({"system": "s", "src": ["a", "c"], "tgt": ["b", "d"], "label": [0, 1]}, "S:s|U:a|A:b|U:c|[A:d]"),
     ({"src": ["a", "c"], "tgt": ["b", "d"], "label": [1, 0]}, "U:a|[A:b]|U:c|A:d"),
     ({"is_system": 1, "src": ["s", "a"], "tgt": ["OK", "b"], "label": [0, 1]}, "S:s|U:a|[A:b]"),
+    ({"prompt": [message("system", "s"), *TWO_TURNS[:2]], "completion": TWO_TURNS[2:]}, "S:s|U:a|A:b|U:c|[A:d]"),
+    ({"prompt": [message("system", "s"), TWO_TURNS[0]], "completion": TWO_TURNS[:2]}, "S:s|U:a|[A:b]"),
+    ({"prompt": TWO_TURNS[:3], "completion": TWO_TURNS[2:]}, "U:a|A:b|U:c|[A:d]"),
+    ({"prompt": TWO_TURNS[:2], "completion": TWO_TURNS[3:]}, "U:a|[A:bd]"),
+    ({"messages": TWO_TURNS, "history": [["a", "b"]]}, "U:a|[A:b]|U:c|[A:d]"),
+    (
+        {"messages": [TWO_TURNS[0], {"role": "model", "parts": [{"text": "t", "thought": True}, {"text": "b"}]}]},
+        "U:a|[A:<think>\nt\n</think>\n\nb]",
+    ),
+    ({"conversation": [{"human": "a", "assistant": "b"}]}, "U:a|[A:b]"),
+    ({"messages": TWO_TURNS, "weights": [0, 1.0]}, "U:a|A:b|U:c|[A:d]"),
     ({"messages": TWO_TURNS, "label": [0, 1]}, "U:a|A:b|U:c|[A:d]"),
     ({"messages": TWO_TURNS, "system": "s", "loss_mask": [0, 0, 1, 1]}, "S:s|U:a|A:b|U:c|[A:d]"),
     *(
@@ -91,6 +102,11 @@ def test_a_demonstration_means_what_it_meant_in_its_toolkit(tokenizer, tmp_path,
         ({"conversations": sharegpt("human:a", "gpt:7")}, "S:default|U:a", "7"),
         ({"src": ["a"], "tgt": ["12"], "label": [1]}, "S:default|U:a", "12"),
         ({"src": ["a", "c"], "tgt": ["b", "12"], "label": [0, 1]}, "S:default|U:a|A:b|U:c", "12"),
+        ({"messages": TWO_TURNS, "label": [0, 1]}, "S:default|U:a|A:b|U:c", "d"),
+        ({"src": ["a"], "tgt": ["7"], "label": 1, "system": "s"}, "S:s|U:a", "7"),
+        ({"src": ["a"], "label": [1], "answer": "5"}, "S:default|U:a", "5"),
+        ({"messages": [TWO_TURNS[0], message("assistant", "<think>3</think>4")]}, "S:default|U:a", "4"),
+        ({"instruction": "a", "output": "7"}, "S:default|U:a", "7"),
         ({"src": ["a", "c"], "tgt": ["b"]}, "S:default|U:a|A:b|U:c", None),
         ({"src": "a", "tgt": '["x", "y"]', "system": "s"}, "S:s|U:a", '["x", "y"]'),
         ({"src": ["a"], "tgt": ["x", "y"], "system": "s"}, "S:s|U:a", '["x", "y"]'),
@@ -110,6 +126,9 @@ def test_a_prompt_means_what_it_meant_in_its_toolkit(read, row, text, label):
     "row",
     [
         {"system": "s", "src": ["a", "c"], "tgt": ["b"], "response": [["no"], ["yes"]], "sort": [0, 1]},
+        {"system": "s", "messages": [*TWO_TURNS[:3], message("assistant", "yes")], "rejected_response": "no"},
+        {"system": "s", "messages": TWO_TURNS, "chosen": "yes", "rejected": "no"},
+        {"system": "s", "prompt": "c", "chosen": [*TWO_TURNS[:3], message("assistant", "yes")], "rejected": "no"},
         {"system": "s", "instruction": "c", "history": [["a", "b"]], "chosen": "yes", "rejected": "no"},
         {
             "conversations": sharegpt("system:s", "human:a", "gpt:b", "human:c"),
@@ -121,6 +140,46 @@ def test_a_prompt_means_what_it_meant_in_its_toolkit(read, row, text, label):
 def test_a_pair_means_what_it_meant_in_its_toolkit(tokenizer, caplog, row):
     assert marked(tokenizer, [row], "pairs") == [chat(f"S:s|U:a|A:b|U:c|[A:{said}]") for said in ("yes", "no")]
     assert warnings(caplog) == []
+
+
+@pytest.mark.parametrize(
+    "text",
+    ['{"role": "admin"}', '{"from": "Paris", "value": "3"}', '[{"value": 3}] kg', '[{"from": "a"}]', '["a", "b"]'],
+)
+def test_text_that_only_looks_like_messages_stays_text(tokenizer, text):
+    assert marked(tokenizer, [{"prompt": text, "response": text}])[0].count(text) == 2
+    assert marked(tokenizer, [{"src": text, "tgt": "b", "sort": "x"}]) == [f"{text}[[b<|im_end|>]]"]
+    assert marked(tokenizer, [{"src": "a", "tgt": text}]) == [f"a[[{text}<|im_end|>]]"]
+
+
+def test_a_column_that_only_looks_like_a_mask_is_none(tokenizer, tmp_path):
+    rows = [{"prompt": "a", "response": "b", "loss_mask": float("nan"), "weights": [0], "weight": kg} for kg in (0, 70)]
+    assert marked(tokenizer, write(rows, tmp_path / "rows.jsonl")) == [chat("U:a|[A:b]")] * 2
+
+
+def test_earlier_turns_that_plain_text_has_no_place_for_are_reported(tokenizer, caplog):
+    row = {"instruction": "c", "output": "d", "history": [["a", "b"]]}
+    assert marked(tokenizer, [row], chat=False) == ["c[[d<|im_end|>]]"]
+    assert "row 1, and any row like it: the prompt is plain text, so earlier turns are left out" in caplog.text
+
+
+def test_the_label_column_is_one_that_has_the_text_of_label_after(read):
+    assert read([{"prompt": "a", "answer": "So #### 18", "final_answer": "?"}], label_after="####")[0].label == "18"
+
+
+@pytest.mark.parametrize(
+    ("reply", "result", "expected"),
+    [
+        ({"tool_calls": [{"name": "f", "args": {"x": 1}}]}, [{"text": "r"}], 'f({"x": 1})$]]tool:[{"text": "r"}]'),
+        ({"tool_calls": [call("f", {})]}, [{"type": "text", "text": "r"}], "f({})$]]tool:r"),
+        ({"role": "function_call", "content": '<think>t</think>{"name": "f"}'}, [], "<think>t</think>f({})$]]tool:[]"),
+        ({"content": "<think>t</think>b", "reasoning_content": "t"}, "r", "<think>t</think>b$]]tool:r"),
+    ],
+)
+def test_no_part_of_a_message_is_lost_or_doubled(tiny_model, tmp_path, reply, result, expected):
+    row = {"messages": [message("user", "a"), {"role": "assistant"} | reply, message("tool", result)]}
+    (text,) = marked(with_template(tiny_model, tmp_path, CALLING), [row])
+    assert text.replace("<|im_end|>", "$") == f"user:a$assistant:[[{expected}$"
 
 
 def test_a_column_that_has_another_use_does_not_reach_the_prompt_again(read):
@@ -204,6 +263,8 @@ def test_start_up_says_how_each_column_is_used(tiny_model, tmp_path, caplog):
         ("prompts", {"prompt": "a", "history": [["a"]]}, "'history' must list"),
         ("prompts", {"prompt": "a", "history": "We met before."}, "'history' has another form"),
         ("prompts", {"prompt": "a", "tools": '[{"name": '}, "'tools' is not valid JSON"),
+        ("prompts", {"prompt": "a", "chat_template_kwargs": {"tools": True}}, "is not a list"),
+        ("prompts", {"prompt": [*TWO_TURNS[:2], message("tool_call", '{"name": "f"}', loss=False)]}, "different masks"),
         ("demonstrations", {"prompt": "a"}, "'response' is empty"),
         ("demonstrations", {"prompt": "a", "response": "b", "loss_mask": 0}, "exclude every reply"),
         ("demonstrations", {"prompt": "a", "response": "b", "loss_mask": [0, 1, 1]}, "3 entries for 1 replies"),

@@ -52,6 +52,24 @@ AS_TEXT = '<tool_call>\n{"name": "f", "arguments": {"x": 1}}\n</tool_call>'
         (OPENS, turns("q", "<think>\nt\n</think>\n1"), ["u:q$a:<think>\n[[t\n</think>\n1$]]"], ""),
         (OPENS, turns("q", "t</think>1"), ["u:q$a:<think>\n[[t</think>1$]]"], ""),
         (OPENS, turns("q", "1"), ["u:q$a:<think>\n[[\n</think>\n\n1$]]"], ""),
+        (
+            OPENS,
+            turns("q", "<reasoning>t</reasoning>1"),
+            ["u:q$a:<think>\n[[\n</think>\n\n<reasoning>t</reasoning>1$]]"],
+            "",
+        ),
+        (
+            template().replace("add_generation_prompt", "true"),
+            turns("q", "1", "r", "2"),
+            ["u:q$a:[[1$]]u:r$a:[[2$]]"],
+            "",
+        ),
+        (
+            template().replace("m.role[0]", "'u' if m.role == 'user' else 'a'"),
+            [*CALLS, message("assistant", "1")],
+            [f"u:q$a:[[so\n{AS_TEXT}$]]u:<tool_response>\nr\n</tool_response>$a:[[1$]]"],
+            "drops tools' results",
+        ),
         (template(), THOUGHTFUL, ["u:q$a:[[<think>\n4\n</think>\n\n4$]]"], ""),
         (
             template("'(' ~ m.thinking ~ ')' ~ m.content if m.thinking else m.content"),
@@ -132,6 +150,7 @@ def test_no_token_spans_a_prompt_and_its_reply(tmp_path):
         (OPENS, None, "<think>", "a:<think>\n", "<think>\n"),
         (OPENS, None, "<think>\nFirst,", "a:<think>\nFirst,", "<think>\nFirst,"),
         (OPENS, None, "First,", "a:<think>\nFirst,", "<think>\nFirst,"),
+        (OPENS, None, "<reasoning>", "a:<think>\n<reasoning>", "<think>\n<reasoning>"),
         (OPENS, "It is ", "", "a:It is ", "It is "),
         (OPENS, "<think>So", "", "a:<think>\nSo", "<think>\nSo"),
         (template(prompt="<think></think>"), None, "", "a:<think></think>", ""),

@@ -50,6 +50,16 @@ def test_an_old_selection_that_has_lost_rows_is_refused(tmp_path, monkeypatch, c
     assert "selected.jsonl has 1 of the 2 responses" in capsys.readouterr().err
 
 
+def test_a_run_whose_rows_are_now_read_more_fully_continues_with_a_notice(tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(shutil.copytree(Path(__file__).parent / "v1-columns", tmp_path / "columns"))
+    shutil.copytree(Path(__file__).parent / "v1" / "model", "model")
+    assert main(["train", "run/config.yaml", "train.steps=2"]) == 0
+    assert "read these rows less fully" in capsys.readouterr().err
+    assert [row["data/epoch"] for row in read_rows("run")] == [0.5, 1]
+    assert main(["train", "run/config.yaml", "train.steps=3", "data.train.rows.0.input=x"]) == 2
+    assert "changed data.train" in capsys.readouterr().err
+
+
 @pytest.fixture
 def first_version(tmp_path, monkeypatch):
     monkeypatch.chdir(shutil.copytree(Path(__file__).parent / "v1", tmp_path / "v1"))
@@ -75,6 +85,11 @@ def test_a_change_is_noticed_by_the_files_in_an_old_checkpoint(first_version, fi
     Path("model", file).write_text(Path("model", file).read_text().replace(old, new))
     assert main(["train", "run/config.yaml", "train.steps=3"]) == 2
     assert named in capsys.readouterr().err
+
+
+def test_changed_rows_are_noticed_in_an_old_run(first_version, capsys):
+    assert main(["train", "run/config.yaml", "train.steps=3", "data.train.rows.0.label=9"]) == 2
+    assert "changed data.train" in capsys.readouterr().err
 
 
 def test_what_is_torn_is_noticed_without_checksums(first_version, capsys):

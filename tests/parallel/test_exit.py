@@ -1,4 +1,4 @@
-"""How a CPU rank leaves: without the native teardown that can abort it, and with nothing else lost."""
+"""How a rank leaves: without the native teardown that can abort it, and with nothing else lost."""
 
 import platform
 import subprocess
@@ -9,12 +9,12 @@ import pytest
 # `abort` as a C exit handler stands in for the teardown, whose real fault shows only now and then.
 PROGRAM = """
 import atexit, ctypes, sys
-from paddle_rl.parallel import gloo
+from paddle_rl.parallel import world
 
 libc = ctypes.CDLL(None)
 libc.on_exit(libc.abort, None)
 atexit.register(print, "Python's handlers ran")
-atexit.register(gloo._skip_native_destructors)
+atexit.register(world._skip_native_destructors)
 sys.exit(3)
 """
 

@@ -57,6 +57,14 @@ def test_sft_reads_the_selection_as_it_was_sampled(data, opening, ending, tmp_pa
             assert example.text + answer in sampled
 
 
+def test_a_selection_keeps_each_rows_system_message_and_tools(tmp_path, answering_model):
+    tools = [{"name": "f"}]
+    rows = [row | {"system": "Own.", "tools": tools} for row in QUESTIONS]
+    run = train(selecting(tmp_path, answering_model, data={"train": rows}))
+    kept = read_rows(run, "selected.jsonl")
+    assert kept and all(row["prompt"][0]["content"] == "Own." and row["tools"] == tools for row in kept)
+
+
 def test_a_resume_selects_the_same(tmp_path, answering_model):
     unbroken = train(selecting(tmp_path / "unbroken", answering_model))
     config = selecting(tmp_path / "resumed", answering_model)

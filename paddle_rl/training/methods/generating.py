@@ -149,16 +149,17 @@ class RejectionSampling(Generating):
 
     def _row(self, step: int, episode: Episode) -> dict[str, Any]:
         prompt, response = episode.sample.prompt, episode.sample.prompt.prefill + episode.sample.text
-        column, content = "prompt", prompt.content
-        if isinstance(content, str):
-            if prompt.text.endswith(content + prompt.prefill):  # no chat template has closed the turn
-                column, content = "src", prompt.text.removesuffix(prompt.prefill)  # SFT leaves that column plain
-            else:
-                system = self.config.data.system_prompt
-                content = [{"role": "system", "content": system}] * bool(system) + [
-                    {"role": "user", "content": content}
-                ]
-        return {"step": step, column: content, "response": response, "reward": episode.score.value}
+        arguments = dict(prompt.template_arguments)
+        # Without a chat template, `src` keeps the text plain for SFT.
+        asked: dict[str, Any] = {"src": prompt.text.removesuffix(prompt.prefill)}
+        if prompt.messages:
+            asked = {
+                "prompt": prompt.messages,
+                "tools": arguments.pop("tools", None),
+                "chat_template_kwargs": arguments,
+            }
+        asked = {column: cell for column, cell in asked.items() if cell}
+        return {"step": step, **asked, "response": response, "reward": episode.score.value}
 
     def sync(self) -> None:
         super().sync()

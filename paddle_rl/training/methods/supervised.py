@@ -17,6 +17,7 @@ from paddle_rl.training.evaluation import accuracy_interval
 from paddle_rl.training.methods.base import Method, evaluation_prefix
 from paddle_rl.training.optimizers import learning_rate
 from paddle_rl.training.reward_model import scored_continuations
+from paddle_rl.training.stopping import agreeing
 
 
 class Supervised(Method, ABC):
@@ -35,7 +36,8 @@ class Supervised(Method, ABC):
 
     def step(self, step: int) -> dict[str, float]:
         learner, steps = self.roles.learners[0], self.inputs.steps
-        examples = self.inputs.prompts.train.take(self.config.train.batch_size, step=step, total_steps=steps)
+        with agreeing(self.world):
+            examples = self.inputs.prompts.train.take(self.config.train.batch_size, step=step, total_steps=steps)
         rate = learning_rate(self.config.optimizer, step, steps)
         with self.phases("update"), learner.role.resident(changes=True):
             metrics = self._run(examples, learner.loss_scale, (self.config.seed, self.inputs.stage, step))
