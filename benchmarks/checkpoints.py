@@ -1,6 +1,6 @@
 """What checksums add to the time of a save.
 
-    python benchmarks/checkpoints.py [--layers 8] [--hidden 1024] [--saves 9] [--folder DIR]
+    python benchmarks/checkpoints.py [--layers 8] [--hidden 1024] [--saves 20] [--folder DIR]
 
 One real run saves after every step, in turn with and without hashing. The disk matters, so `--folder` names it.
 """
@@ -48,7 +48,8 @@ def measure(folder: Path, layers: int, hidden: int, saves: int) -> tuple[dict[bo
     save = saving.Saver.save
 
     def timed(saver: saving.Saver, roles: Roles, progress: Progress) -> None:
-        hashes, counts = progress.step % 2 == 0, progress.step > max(2, saver.saved_step)  # two to warm up
+        hashes = (steps - progress.step) % 4 < 2  # in twos, so that both kinds get odd and even steps
+        counts = progress.step > max(2, saver.saved_step)  # two to warm up
         with ExitStack() if hashes else without_checksums():
             start = time.perf_counter()
             save(saver, roles, progress)
@@ -66,7 +67,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--layers", type=int, default=8)
     parser.add_argument("--hidden", type=int, default=1024)
-    parser.add_argument("--saves", type=int, default=9, help="of each kind")
+    parser.add_argument("--saves", type=int, default=20, help="of each kind")
     parser.add_argument("--folder", type=Path, help="on the disk to measure; by default the temporary one")
     args = parser.parse_args()
     with tempfile.TemporaryDirectory(dir=args.folder) as folder:

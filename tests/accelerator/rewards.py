@@ -9,14 +9,14 @@ from tests.support.runs import varied_reward
 
 
 def stalling(completion_ids, checkpoint, **_):
-    """Once `checkpoint` exists, makes every later copy to or from a device wait, as behind a stuck collective."""
-    if os.path.exists(checkpoint) and "SIM_STALL_FILE" in os.environ:
+    """Once `checkpoint` exists, rank 0 makes every later copy wait, as behind a stuck collective."""
+    if os.path.exists(checkpoint) and "SIM_STALL_FILE" in os.environ and _leads():
         Path(os.environ["SIM_STALL_FILE"]).touch()
     return varied_reward(completion_ids)
 
 
 def stalling_on_the_clock(completion_ids, checkpoint, **_):
-    """The same, from rank 0, which first starts the watchdog's clock."""
+    """The same, but it first starts the watchdog's clock."""
     if os.path.exists(checkpoint) and "SIM_STALL_FILE" in os.environ and _leads():
         late_clock.start()
         Path(os.environ["SIM_STALL_FILE"]).touch()

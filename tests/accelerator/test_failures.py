@@ -26,11 +26,12 @@ def job(folder, model, reward, parallel, **arguments):
 
 def test_a_peer_killed_on_another_node_ends_a_rank_that_is_blocked_in_a_copy(nodes, tmp_path, tiny_model):
     config = write_config(job(tmp_path / "run", tiny_model, "stalling", {"pipeline": 2}))
-    stalling = ["env", f"SIM_STALL_FILE={tmp_path / 'stall'}", *HARNESS]
-    with launched(nodes, config, [tmp_path] * 2, stalling) as (first, second):
+    (tmp_path / "other").mkdir()
+    stalling = ["env", "SIM_STALL_FILE=stall", *HARNESS]  # in each node's own folder, so only rank 0 stalls
+    with launched(nodes, config, [tmp_path, tmp_path / "other"], stalling) as (first, second):
         wait_until(lambda: "a copy is stalled" in (tmp_path / "node-0.txt").read_text(), 300)
         kill_with_children(second)
-        assert first.wait(300) != 0
+        assert first.wait(60) != 0  # it takes about 5 s
     for shown in tmp_path / "node-0.txt", tmp_path / "run/train.log":
         assert "Rank 1 died or cannot be reached. Run the same command again" in shown.read_text()
 
