@@ -93,6 +93,7 @@ def tensor_blocks(header: Header, chunks: Iterable[np.ndarray], writer: str = "p
     for chunk in chunks:
         given += chunk.nbytes
         yield np.ascontiguousarray(chunk).reshape(-1).view(np.uint8).data
+        del chunk  # so that the next one can take its memory
     if given != size:
         raise RuntimeError(f"{given} bytes of tensors where the header promises {size}")
 

@@ -63,6 +63,7 @@ class Checksum:
                     hashed = thread.submit(self.add, block)
                     yield block
                     hashed.result()
+                del block  # so that the next one can take its memory
 
     def add(self, block: bytes | memoryview) -> None:
         self._hash.update(block)
