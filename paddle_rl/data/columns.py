@@ -56,7 +56,7 @@ class Column:
         return ".".join(self.path)
 
     def of(self, row: Mapping[str, Any]) -> Any:
-        if type(value := row.get(self.path[0])) is str and len(self.path) == 1:  # most cells of a million rows
+        if len(self.path) == 1 and type(value := row.get(self.path[0])) in (str, list):  # most cells of a million rows
             return value
         value = row
         for key in self.path:

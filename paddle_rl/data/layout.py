@@ -287,7 +287,10 @@ def missing_column(head: Sequence[Row], where: str, role: str) -> UserError:
 def asked_in(content: Content, column: Column) -> str:
     if isinstance(content, str):
         return content
-    text = "\n".join([message["content"] for message in content if message["role"] == "user"])
+    if len(content) == 1 and content[0]["role"] == "user":  # most of a million rows
+        text = content[0]["content"]
+    else:
+        text = "\n".join([message["content"] for message in content if message["role"] == "user"])
     if not text or text.isspace():
         raise RowError(f"the messages in '{column}' hold no text with the role 'user'. Add some.")
     return text

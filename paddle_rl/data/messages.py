@@ -26,8 +26,11 @@ _MESSAGES_AS_TEXT = re.compile(r"""\[\s*\{\s*["'](role|content)["']\s*:""")
 
 
 def as_content(value: Any, column: Column, role: str = "prompt") -> Content:
-    if isinstance(value, list) and len(value) == 1 and isinstance(value[0], str):
-        value = value[0]
+    if isinstance(value, list) and value:
+        if isinstance(value[0], dict):
+            return as_messages(value, column)
+        if len(value) == 1 and isinstance(value[0], str):
+            value = value[0]
     if isinstance(value, str):
         if value[:1] != "[":
             if value and not value.isspace():
