@@ -32,7 +32,9 @@ def own_code(config: Config) -> dict[str, Code]:
 def protect_inputs(config: Config, folder: RunFolder, *, clears: bool, yet_to_make: Container[str] = ()) -> None:
     """Refuses what `config` reads and a run in `folder` would destroy. `clears` says whether that run overwrites."""
     named = [(key, name) for key, name in _named_paths(config) if name and name not in yet_to_make]
-    named += [("resume_from", config.resume_from)] if clears and config.resume_from else []
+    if clears:  # otherwise these may name the run's own files: a checkpoint, or records that a reward follows
+        named += [("resume_from", config.resume_from)] if config.resume_from else []
+        named += _reward_arguments(config)
     paths = [(key, Path(name).expanduser()) for key, name in named]
     _protect([*paths, *_data_files(config, folder, yet_to_make), *_code_files(config)], folder, clears=clears)
 
@@ -75,6 +77,11 @@ def _named_paths(config: Config) -> Iterator[tuple[str, str | None]]:
     for key, reward in _rewards(config):
         if isinstance(reward, ModelRewardConfig):
             yield f"{key}.path", reward.path
+
+
+def _reward_arguments(config: Config) -> Iterator[tuple[str, str]]:
+    """Those that name a file or folder."""
+    for key, reward in _rewards(config):
         if isinstance(reward, PythonRewardConfig):
             for name, value in reward.arguments.items():
                 if isinstance(value, str) and glob.glob(glob.escape(value)):

@@ -204,3 +204,11 @@ def test_data_beside_the_runs_files_is_no_obstacle(job, tmp_path):
     assert main(["train", str(run / "config.yaml"), f"data.train={run / 'mine.jsonl'}", "overwrite=true"]) == 0
     with pytest.raises(UserError, match="this run would replace"):
         train(job(2), f"data.eval={run / 'samples.jsonl'}")
+
+
+def test_a_run_whose_reward_is_told_of_its_own_files_resumes(job, tmp_path):
+    (tmp_path / "following.py").write_text(REWARD.replace("(completion_ids)", "(completion_ids, records, saved)"))
+    arguments = {"records": str(tmp_path / "run/metrics.jsonl"), "saved": str(tmp_path / "run/checkpoints")}
+    rewards = [{"type": "python", "function": f"{tmp_path}/following.py:score", "workers": 0, "arguments": arguments}]
+    train(job(1, rewards=rewards))
+    assert [row["step"] for row in read_rows(train(job(2, rewards=rewards)))] == [1, 2]
