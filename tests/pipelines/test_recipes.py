@@ -24,6 +24,8 @@ BY_DEFAULT = {
     *("rlhf_classic", "grpo_knights_knaves"),
 }
 DEGREES = ("tensor", "pipeline", "sharding", "rollout_tensor")
+# These prefill <think>, and need some right answers.
+AFTER_PREFILL = {"curriculum_aqua": "</think><answer>A</answer>", "curriculum_gsm8k": "</think><answer>7</answer>"}
 
 
 def chat(number, reply):
@@ -159,7 +161,7 @@ def urls(monkeypatch):
 )
 def test_a_recipe_runs(name, overrides, tmp_path, urls):
     load_config(name, overrides)
-    model = write_answering_model(tmp_path / "model", "</think><answer>A</answer>" if "aqua" in name else "7")
+    model = write_answering_model(tmp_path / "model", AFTER_PREFILL.get(name, "7"))
     settings = shrunk(read_settings(name, overrides)[0], tmp_path, model, urls)
     settings = merged(settings, {"output_dir": str(tmp_path / "run"), "train": {"steps": 2}})
     if name in BY_DEFAULT:
