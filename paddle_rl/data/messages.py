@@ -38,12 +38,9 @@ def as_content(value: Any, column: Column, role: str = "prompt") -> Content:
         elif _MESSAGES_AS_TEXT.match(value):  # a CSV cell can hold messages only as text
             if isinstance(value := parsed(value), str):
                 raise RowError(f"'{column}' looks like chat messages but is not valid JSON. Save it as JSON.")
-        elif not is_message(parsed(value)):
-            return value
+            return as_messages(value, column)
         else:
-            value = parsed(value)
-    if isinstance(value, list) and value and isinstance(value[0], dict):
-        return as_messages(value, column)
+            return as_messages(items, column) if is_message(items := parsed(value)) else value
     if value is None or value == [] or isinstance(value, str):
         raise RowError(f"the {role} ('{column}') is missing or empty. Fill it in, or remove the row.")
     kind = f"a list of {len(value)} items" if isinstance(value, list) else f"of type {type(value).__name__}"

@@ -31,11 +31,10 @@ def own_code(config: Config) -> dict[str, Code]:
 
 def protect_inputs(config: Config, folder: RunFolder, *, clears: bool, yet_to_make: Container[str] = ()) -> None:
     """Refuses what `config` reads and a run in `folder` would destroy. `clears` says whether that run overwrites."""
-    named = [(key, name) for key, name in _named_paths(config) if name and name not in yet_to_make]
+    named = list(_named_paths(config))
     if clears:  # otherwise these may name the run's own files: a checkpoint, or records that a reward follows
-        named += [("resume_from", config.resume_from)] if config.resume_from else []
-        named += _reward_arguments(config)
-    paths = [(key, Path(name).expanduser()) for key, name in named]
+        named += [("resume_from", config.resume_from), *_reward_arguments(config)]
+    paths = [(key, Path(name).expanduser()) for key, name in named if name and name not in yet_to_make]
     _protect([*paths, *_data_files(config, folder, yet_to_make), *_code_files(config)], folder, clears=clears)
 
 

@@ -10,17 +10,16 @@ from tests.support.runs import varied_reward
 
 def stalling(completion_ids, checkpoint, **_):
     """Once `checkpoint` exists, rank 0 makes every later copy wait, as behind a stuck collective."""
-    if os.path.exists(checkpoint) and "SIM_STALL_FILE" in os.environ and _leads():
+    if _stalls(checkpoint):
         Path(os.environ["SIM_STALL_FILE"]).touch()
     return varied_reward(completion_ids)
 
 
 def stalling_on_the_clock(completion_ids, checkpoint, **_):
     """The same, but it first starts the watchdog's clock."""
-    if os.path.exists(checkpoint) and "SIM_STALL_FILE" in os.environ and _leads():
+    if _stalls(checkpoint):
         late_clock.start()
-        Path(os.environ["SIM_STALL_FILE"]).touch()
-    return varied_reward(completion_ids)
+    return stalling(completion_ids, checkpoint)
 
 
 def slow(completion_ids, checkpoint, seconds, **_):
@@ -32,6 +31,10 @@ def slow(completion_ids, checkpoint, seconds, **_):
         time.sleep(seconds)
         late_clock.stop()
     return varied_reward(completion_ids)
+
+
+def _stalls(checkpoint):
+    return os.path.exists(checkpoint) and "SIM_STALL_FILE" in os.environ and _leads()
 
 
 def _leads():
