@@ -51,6 +51,7 @@ class Prompt:
     answers: tuple[Answer, ...] = ()  # one for each sequence of SFT; for a reward model the chosen and the rejected
     messages: Sequence[Message] = ()  # all that the chat template was given to generate from, if it was used
     template_arguments: Mapping[str, Any] = field(default_factory=dict)  # the row's own, such as its tools
+    item: int | None = None  # its number in the training data, by which other ranks and checkpoints name it
 
 
 @dataclass(frozen=True)
@@ -77,6 +78,8 @@ class Completion:
     finish: FinishReason
     text: str
     raw_text: str
+    versions: Ints | None = None
+    is_paused: bool = False  # it is to be continued, so `finish` and the texts mean nothing yet
 
 
 @dataclass(frozen=True)
@@ -121,7 +124,7 @@ class Sample:
     """
 
     prompt: Prompt
-    group: int  # the prompt's place in the step
+    group: int  # the prompt's place in the step, or under partial rollout among the groups that are open
     index: int  # which of the prompt's samples this is
     token_ids: Ints  # [length], with the stop token if one was drawn; empty only if an agent failed
     logprobs: Floats  # [length], under the softmax of logits ÷ temperature over the whole vocabulary
@@ -133,6 +136,7 @@ class Sample:
     activity: Activity | None = None
     dialogue: Dialogue | None = None
     environment: Any = None  # the user's instance, on the rank that played the episode
+    versions: Ints | None = None  # [length], the step whose weights drew each token; None in a synchronous run
 
     def __len__(self) -> int:
         return len(self.token_ids)
@@ -192,7 +196,7 @@ class Episode:
     sample: Sample
     score: Score
     greedy_reward: float | None = None  # of the prompt's greedy response, for estimators that use one as baseline
-    old_logprobs: Floats | None = None  # the trainer's, at the weights that sampled; None while those are current
+    old_logprobs: Floats | None = None  # the trainer's, before the step's first update; None until that is made
     reference_logprobs: Floats | None = None
     values: Floats | None = None  # the critic's estimate before each token, at the time of the rollout
     advantages: Floats | None = None
@@ -213,10 +217,13 @@ class EpisodeSummary:
     greedy_reward: float | None = None
     activity: Activity | None = None
     has_advantage: bool = False  # whether any of its advantages is not 0, once they are known
+    mean_version: float | None = None
+    oldest_version: int | None = None
 
     @staticmethod
     def of(episode: Episode) -> "EpisodeSummary":
         sample = episode.sample
+        versions = sample.versions if len(sample) else None
         return EpisodeSummary(
             prompt=sample.prompt,
             group=sample.group,
@@ -227,4 +234,6 @@ class EpisodeSummary:
             score=episode.score,
             greedy_reward=episode.greedy_reward,
             activity=sample.activity,
+            mean_version=None if versions is None else float(versions.mean()),
+            oldest_version=None if versions is None else int(versions.min()),
         )

@@ -1,8 +1,10 @@
 """What an agent is, and what it is given."""
 
+import asyncio
 import hashlib
-from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from collections.abc import AsyncIterator, Sequence
+from contextlib import asynccontextmanager
+from dataclasses import dataclass, field, replace
 from typing import Protocol
 
 from paddle_rl.records import Completion, Ints, Prompt, Sample, Sampling
@@ -22,6 +24,34 @@ class Generator(Protocol):
         """
 
 
+class Slot:
+    """An episode's place among those that may run at once. It gives that up while it waits for the next round."""
+
+    def __init__(self) -> None:
+        self._slots: asyncio.Semaphore | None = None
+        self.is_held = False
+
+    @asynccontextmanager
+    async def among(self, slots: asyncio.Semaphore) -> AsyncIterator[None]:
+        self._slots = slots
+        await self.take()
+        try:
+            yield
+        finally:
+            self.give_up()
+            self._slots = None
+
+    async def take(self) -> None:
+        if self._slots and not self.is_held:
+            await self._slots.acquire()
+            self.is_held = True
+
+    def give_up(self) -> None:
+        if self._slots and self.is_held:
+            self.is_held = False
+            self._slots.release()
+
+
 @dataclass(frozen=True)
 class Policy:
     """The model as one episode sees it."""
@@ -31,6 +61,7 @@ class Policy:
     step_key: Key
     group: int
     index: int
+    slot: Slot = field(default_factory=Slot)
 
     @property
     def episode(self) -> Key:

@@ -43,7 +43,7 @@ class MultiTurn(Agent):
             except (RowError, UserError) as error:
                 raise GaveUp(str(error)) from None
 
-        async with self._slots:
+        async with policy.slot.among(self._slots):
             try:
                 outcome = await retried(attempt, self.config)
             except GaveUp as failure:

@@ -5,6 +5,7 @@ import inspect
 import logging
 import time
 from collections.abc import Callable, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from typing import Any
 
@@ -36,6 +37,7 @@ from paddle_rl.text.tokenizer import Tokenizer
 logger = logging.getLogger(__name__)
 
 REWARD_NAME = "program"
+_MOST_THREADS = 2**14  # made only as they are needed
 _EMPTY_REPLIES = 64  # past a bound, so that a program can end in its own way; after them its requests are refused
 
 
@@ -70,6 +72,7 @@ class Program(MultiTurn):
             logger.warning("Requests with tools will be refused. %s", error)
         self.format.check_turns(with_tools=False)
         self._endpoint = Endpoint()
+        await asyncio.wrap_future(self._own_loop.submit(_allow_many_threads()))
 
     async def close(self) -> None:
         if self._endpoint:
@@ -193,6 +196,11 @@ class _Session:
         self._last_activity = time.monotonic()
         self.last_alone = None if self._overlapping else turn
         return turn
+
+
+async def _allow_many_threads() -> None:
+    """For `asyncio.to_thread`. Calls that wait for the model, perhaps for a whole step, would fill its few threads."""
+    asyncio.get_running_loop().set_default_executor(ThreadPoolExecutor(_MOST_THREADS, "program"))
 
 
 def _continues(later: Turn, turn: Turn) -> bool:

@@ -19,4 +19,5 @@ class SingleReply(Agent):
             train_mask=np.ones(len(reply.token_ids), bool),
             text=reply.text,
             raw_text=reply.raw_text,
+            versions=reply.versions,
         )

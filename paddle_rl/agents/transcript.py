@@ -214,6 +214,7 @@ class Transcript:
             traceback=failure.traceback if failure else "",
         )
         finish = last.completion.finish if last else "stop_token"
+        versions = [turn.completion.versions for turn in turns if turn.completion.versions is not None]
         return Sample(
             prompt=self.prompt,
             group=self.policy.group,
@@ -228,6 +229,7 @@ class Transcript:
             activity=activity,
             dialogue=dialogue,
             environment=outcome.environment,
+            versions=np.concatenate(versions) if versions else None,
         )
 
 

@@ -74,6 +74,7 @@ class TurnLoop(MultiTurn):
 
     async def play(self, transcript: Transcript) -> Outcome:
         environment = self._new_environment(transcript.prompt, transcript.policy.group_seed)
+        environment.slot = transcript.policy.slot
         is_kept = False
         try:
             messages, arguments, toolbox = await self._begin(transcript.prompt, environment)

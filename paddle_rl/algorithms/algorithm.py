@@ -107,6 +107,8 @@ class Algorithm:
     def has_gradient(self, episode: EpisodeSummary) -> bool:
         """If not, the episode need not be run, though it stays in the denominator."""
         config = self.config
+        if config.loss == "dppo" and config.dppo_coef:
+            return True
         return config.needs_critic or config.needs_entropy_gradient or config.needs_reference or episode.has_advantage
 
     def skipped_sums(self, episodes: Sequence[EpisodeSummary]) -> dict[str, float]:

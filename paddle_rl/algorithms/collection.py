@@ -38,7 +38,7 @@ def collect(source: EpisodeSource, prompt_count: int, samples_per_prompt: int, c
         groups = source.new_groups(min(expected, prompt_count))
         episodes, short = _draw_long_enough(source, groups, samples_per_prompt, config)
         drawn += episodes + short
-        kept += [group for group in grouped(episodes) if not config.dynamic_sampling_rounds or _has_signal(group)]
+        kept += [group for group in grouped(episodes) if not config.dynamic_sampling_rounds or has_signal(group)]
         prompts += len(groups)
         rounds += 1
     episodes = [episode for group in kept[:prompt_count] for episode in group]
@@ -58,7 +58,7 @@ def collect(source: EpisodeSource, prompt_count: int, samples_per_prompt: int, c
     return Collected(episodes, drawn, metrics)
 
 
-def _has_signal(group: list[EpisodeSummary]) -> bool:
+def has_signal(group: list[EpisodeSummary]) -> bool:
     """Judged before the length penalties, which alone would keep a group of wrong answers."""
     scores = [episode.score for episode in group if is_usable(episode)]
     earned = [(score.value or 0.0) - sum(score.parts.get(name, 0.0) for name in PENALTY_NAMES) for score in scores]

@@ -16,10 +16,11 @@ class Tokens:
 
     logprobs: Tensor  # differentiable
     entropy: Tensor  # differentiable
-    old_logprobs: Tensor  # at the weights that sampled
+    old_logprobs: Tensor  # the trainer's, before the step's first update
     advantages: Tensor
     response: Tensor  # which of the micro-batch's responses the token is in
     lengths: Tensor  # the number of trained tokens in that response
+    sampled_logprobs: Tensor = None  # the sampler's, whose weights may be older
 
     @property
     def ratio(self) -> Tensor:
@@ -61,7 +62,18 @@ def likelihood(tokens: Tokens, config: AlgorithmConfig) -> Tensor:
     return -tokens.advantages * tokens.logprobs
 
 
-LOSSES: dict[str, PolicyLoss] = {loss.__name__: loss for loss in (clipped, sequence_clipped, gspo, cispo, likelihood)}
+def dppo(tokens: Tokens, config: AlgorithmConfig) -> tuple[Tensor, Tensor]:
+    """The ratio to the sampler, within a bound on the probability itself: a rare token's ratio is large too easily."""
+    log_ratio = tokens.logprobs - tokens.sampled_logprobs
+    moved = tokens.logprobs.detach().exp() - tokens.sampled_logprobs.exp()
+    is_masked = moved * tokens.advantages.sign() > config.dppo_delta
+    advantages = paddle.where(is_masked, paddle.zeros_like(moved), tokens.advantages)
+    return -advantages * bounded_exp(log_ratio) + config.dppo_coef * log_ratio.square(), is_masked
+
+
+LOSSES: dict[str, PolicyLoss] = {
+    loss.__name__: loss for loss in (clipped, sequence_clipped, gspo, cispo, likelihood, dppo)
+}
 
 
 def value_error(values: Tensor, old_values: Tensor, returns: Tensor, clip: float | None) -> tuple[Tensor, Tensor]:

@@ -7,6 +7,7 @@ import numpy as np
 import paddle
 from paddle import Tensor
 
+from paddle_rl.algorithms.corrections import CORRECTIONS, decoupled
 from paddle_rl.algorithms.kl import token_kl
 from paddle_rl.algorithms.losses import PolicyLoss, Tokens, bounded_exp, value_error
 from paddle_rl.config.algorithm import AlgorithmConfig
@@ -27,6 +28,10 @@ _POLICY_METRICS = {
     "policy/entropy": "policy/tokens",
     "policy/clip_fraction": "policy/all_tokens",
     "policy/update_kl": "policy/tokens",
+    "importance/ratio": "importance/tokens",
+    "importance/log_ratio": "importance/tokens",
+    "importance/masked": "importance/tokens",
+    "importance/capped": "importance/tokens",
 }
 _CRITIC_METRICS = {
     "critic/loss": "critic/count",
@@ -76,20 +81,30 @@ def policy_objective(
 ) -> Loss:
     """The undivided sum of the policy, KL and entropy terms."""
     episodes = batch.episodes
-    if episodes[0].old_logprobs is None:  # the weights are still those that sampled
+    if episodes[0].old_logprobs is None:  # no update has been made yet
         old = logprobs.detach()
     else:
         old = batch.join(episode.old_logprobs for episode in episodes)
     advantages = batch.join(episode.advantages for episode in episodes)
-    tokens = Tokens(logprobs, entropy, old, advantages, batch.response, batch.lengths)
+    sampled = batch.join(episode.sample.logprobs for episode in episodes)
+    tokens = Tokens(logprobs, entropy, old, advantages, batch.response, batch.lengths, sampled)
     losses, is_clipped = _checked(loss(tokens, config), tokens, config)
-    if config.importance_cap is not None:
-        sampled = batch.join(episode.sample.logprobs for episode in episodes)
-        losses = losses * bounded_exp(old - sampled).clip(max=config.importance_cap)
-    losses = config.policy_coef * losses
     moved = logprobs.detach() - old
     measured = {"policy/entropy": entropy, "policy/clip_fraction": is_clipped, "policy/update_kl": 0.5 * moved * moved}
     sums = {"policy/count": batch.count, "policy/tokens": batch.tokens, "policy/all_tokens": batch.tokens}
+
+    may_be_stale = episodes[0].sample.versions is not None
+    correction = config.correction_for(may_be_stale=may_be_stale)
+    weights: Tensor | float = 1.0
+    if may_be_stale or correction != "none" or config.importance_cap is not None:
+        weights, of_weights = _importance(tokens, correction, config)
+        losses = losses * weights
+        measured |= of_weights
+        sums["importance/tokens"] = batch.tokens
+        if config.loss == "dppo":
+            measured["importance/masked"] = is_clipped
+    losses = config.policy_coef * losses
+
     if config.needs_reference:
         kl = token_kl(logprobs - batch.join(episode.reference_logprobs for episode in episodes), config, paddle)
         measured["policy/kl"] = kl
@@ -98,11 +113,32 @@ def policy_objective(
             # Unweighted, k1's gradient is zero on average and would hold the policy to nothing.
             is_weighted = config.kl_ratio_weighted or config.kl_estimator == "k1"
             penalty = kl * tokens.ratio if is_weighted else kl
+            if is_weighted and correction != "none":
+                penalty = penalty * weights
             losses = losses + kl_coef * penalty
     if config.entropy_coef:
         losses = losses - config.entropy_coef * entropy
     total = batch.total(losses)
     return Loss(total, sums | _add_up({"policy/loss": total, **measured}))
+
+
+def _importance(tokens: Tokens, correction: str, config: AlgorithmConfig) -> tuple["Tensor | float", dict[str, Tensor]]:
+    """The weights of the token losses, and what to log: the ratios before any mask or cap, and where those acted."""
+    log_ratio = tokens.old_logprobs - tokens.sampled_logprobs
+    nowhere = paddle.zeros_like(log_ratio)
+    measured = {
+        "importance/ratio": bounded_exp(log_ratio),
+        "importance/log_ratio": log_ratio.abs(),
+        "importance/masked": nowhere,
+        "importance/capped": nowhere,
+    }
+    if correction == "none" and config.importance_cap is None:
+        return 1.0, measured
+    weights, measured["importance/masked"] = CORRECTIONS.get(correction, decoupled)(tokens, config)
+    if config.importance_cap is not None:
+        measured["importance/capped"] = weights > config.importance_cap
+        weights = weights.clip(max=config.importance_cap)
+    return weights, measured
 
 
 def value_objective(batch: MicroBatch, values: Tensor, config: AlgorithmConfig) -> Loss:

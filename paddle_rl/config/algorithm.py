@@ -12,7 +12,8 @@ GROUP_ESTIMATORS = ("group_normalized", "group_mean", "leave_one_out")
 DISCOUNTED_ESTIMATORS = ("reward_to_go", "greedy_baseline", "gae")
 ESTIMATORS = (*GROUP_ESTIMATORS, *DISCOUNTED_ESTIMATORS, "constant")
 CLIPPED_LOSSES = ("clipped", "sequence_clipped", "gspo")
-LOSSES = (*CLIPPED_LOSSES, "cispo", "likelihood")
+LOSSES = (*CLIPPED_LOSSES, "cispo", "likelihood", "dppo")
+_IMPORTANCE_BOUNDS = {"token_mask": (0.5, 5.0), "response_mask": (0.0, 3.0)}
 
 _KL_IN_REWARD = {"kl_in": "reward", "kl_estimator": "k1"}
 
@@ -69,13 +70,26 @@ class AlgorithmConfig(Section):
     """Bring advantages to mean 0 and deviation 1 over all tokens of the step."""
 
     loss: str = "clipped"
-    """The policy loss: clipped, sequence_clipped, gspo, cispo, likelihood, or your own as `file.py:name`."""
+    """The policy loss: clipped, sequence_clipped, gspo, cispo, likelihood, dppo, or your own as `file.py:name`."""
     clip_low: float = Field(0.2, ge=0, le=1)
     """The probability ratio is clipped from below at 1 − clip_low."""
     clip_high: float = Field(0.2, ge=0)
     """The probability ratio is clipped from above at 1 + clip_high."""
     dual_clip: float | None = Field(None, gt=1)
     """Where the advantage is negative, a ratio above this gives no gradient."""
+    dppo_delta: float = Field(0.2, gt=0, le=1)
+    """dppo: a token gives no gradient once its probability is this far from the sampler's, the way its advantage
+    points."""
+    dppo_coef: float = Field(0.001, ge=0)
+    """dppo: the weight of the squared log-ratio to the sampler."""
+    correction: Literal["decoupled", "token_mask", "response_mask", "none"] | None = None
+    """How tokens that older weights drew are weighed: by the trainer's probability over the sampler's (decoupled), or
+    by that ratio of the token or of the response, and zero outside the bounds. By default token_mask if samples can
+    be stale. `none` is for a loss of your own."""
+    importance_low: float | None = Field(None, ge=0, lt=1)
+    """The lower bound: by default 0.5 for a token, and 0 for a response."""
+    importance_high: float | None = Field(None, gt=1)
+    """The upper bound: by default 5 for a token, and 3 for a response."""
     importance_cap: float | None = Field(None, ge=1)
     """Weigh each token by the trainer's probability over the sampler's, up to this cap. For low precision."""
     aggregation: Literal["token_mean", "sequence_mean", "sequence_sum", "fixed_length"] = "token_mean"
@@ -129,6 +143,16 @@ class AlgorithmConfig(Section):
     @property
     def needs_entropy_gradient(self) -> bool:
         return self.entropy_coef != 0 or self.loss not in LOSSES  # a user's loss is handed the entropy
+
+    @property
+    def importance_bounds(self) -> tuple[float, float]:
+        low, high = _IMPORTANCE_BOUNDS[self.correction or "token_mask"]
+        return low if self.importance_low is None else self.importance_low, self.importance_high or high
+
+    def correction_for(self, *, may_be_stale: bool) -> str:
+        if self.correction:
+            return self.correction
+        return "token_mask" if may_be_stale and self.loss != "dppo" else "none"
 
     @property
     def default_samples_per_prompt(self) -> int:
@@ -206,13 +230,23 @@ class AlgorithmConfig(Section):
     @model_validator(mode="after")
     def _check_loss(self) -> "AlgorithmConfig":
         because = f"with the loss '{self.loss}'"
-        if self.loss == "likelihood":
+        if self.loss == "dppo":
+            keys = "correction", "importance_low", "importance_high", "importance_cap"
+            self.refuse_changed(*keys, because=f"{because}, whose ratio is to the sampler already")
+        else:
+            self.refuse_changed("dppo_delta", "dppo_coef", because=because)
+        if self.correction == "none" and self.loss in LOSSES:
+            raise ValueError(
+                f"Without a correction, nothing would hold the loss '{self.loss}' near the policy that drew stale "
+                "samples. Remove 'correction'."
+            )
+        if self.loss in ("likelihood", "dppo"):
             self.refuse_changed("clip_low", "clip_high", because=because)
-        if self.loss in ("likelihood", "cispo"):
+        if self.loss in ("likelihood", "cispo", "dppo"):
             self.refuse_changed("dual_clip", because=because)
         if not self.kl_coef:
-            keys = "kl_in", "kl_estimator", "kl_max", "kl_ratio_weighted", "kl_target"
-            self.refuse_changed(*keys, because="while kl_coef is 0")
+            of_kl = "kl_in", "kl_estimator", "kl_max", "kl_ratio_weighted", "kl_target"
+            self.refuse_changed(*of_kl, because="while kl_coef is 0")
         if self.kl_in == "reward" or self.kl_estimator == "k1":
             self.refuse_changed("kl_ratio_weighted", because="unless k2 or k3 is in the loss")
         if self.kl_target is None:

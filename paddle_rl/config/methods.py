@@ -12,7 +12,8 @@ _OF_TRAINING = "optimizer actor.recompute train.eval_every train.best train.save
 _OF_STEPS = "train.steps train.epochs train.save_every train.keep_checkpoints"
 _OF_RL = (
     "algorithm critic reference scoring evaluation eval_rewards train.mini_batch_prompts train.epochs_per_rollout "
-    "train.max_logprob_gap train.max_mean_logprob_gap"
+    "train.max_logprob_gap train.max_mean_logprob_gap rollout.staleness rollout.partial_tokens rollout.server "
+    "parallel.rollout_ranks"
 )
 
 

@@ -71,6 +71,8 @@ def _sampling(config: Config) -> _IdleOptions:
                 _under("rollout", "temperature", "top_p", "top_k"),
                 "evaluation is greedy unless evaluation.samples is set",
             )
+    if (rollout.partial_tokens or 0) >= config.max_sampled_tokens:
+        yield ["rollout.partial_tokens"], f"no episode samples more than {config.max_sampled_tokens} tokens"
     if rollout.top_k == 1:
         yield ["rollout.top_p", "evaluation.top_p"], "rollout.top_k leaves one token to choose from"
     if config.method_info.result == "reward model":
@@ -97,6 +99,8 @@ def _reward_models(config: Config) -> list[ModelRewardConfig]:
 def _rewards(config: Config) -> _IdleOptions:
     parallel = config.parallel
     splits_models = parallel.tensor * parallel.pipeline > 1 or parallel.sharding_stage == 3
+    if parallel.rollout_ranks:  # which hold the reward models
+        splits_models = parallel.rollout_degree > 1
     for section, rewards in ("rewards", config.rewards), ("eval_rewards", config.eval_rewards or []):
         for place, reward in enumerate(rewards):
             if isinstance(reward, RemoteRewardConfig) and not reward.retries:
@@ -133,7 +137,9 @@ def _schedule(config: Config) -> _IdleOptions:
 def _layout(config: Config) -> _IdleOptions:
     parallel = config.parallel
     same_split = parallel.rollout_tensor in (None, parallel.tensor)
-    if same_split and parallel.pipeline == 1 and parallel.sharding_stage != 3:
+    if config.rollout.server:
+        yield ["parallel.bucket_mb"], "the server reads the weights from files"
+    elif same_split and parallel.pipeline == 1 and parallel.sharding_stage != 3 and not parallel.rollout_ranks:
         yield ["parallel.bucket_mb"], "rollout runs in the training layout, so nothing is resharded"
     if not config.trains and parallel.sharding_stage != 3:
         yield _under("parallel", "sharding", "sharding_stage"), f"method {config.method} has no training state to split"

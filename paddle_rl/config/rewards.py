@@ -169,6 +169,14 @@ def qualified_name(function: str | Callable[..., Any]) -> str:
     return f"{named.__module__}:{getattr(named, '__qualname__', type(named).__qualname__)}"
 
 
+def check_url(url: str) -> None:
+    parts = urlsplit(url)
+    if "@" in parts.netloc:
+        raise ValueError("a password in the URL would be saved with the run. Use 'token_env'.")
+    if parts.scheme not in ("http", "https") or not parts.hostname or parts.port == 0:
+        raise ValueError(f"'{url}' is not an HTTP address. Write it like http://127.0.0.1:8731.")
+
+
 class HttpConfig(Section):
     """How a server is reached."""
 
@@ -194,11 +202,7 @@ class HttpConfig(Section):
     def _is_http(cls, value: str | list[str]) -> str | list[str]:
         urls = [value] if isinstance(value, str) else value
         for url in urls or [""]:  # an empty list is refused as an empty address is
-            parts = urlsplit(url)
-            if "@" in parts.netloc:
-                raise ValueError("a password in the URL would be saved with the run. Use 'token_env'.")
-            if parts.scheme not in ("http", "https") or not parts.hostname or parts.port == 0:
-                raise ValueError(f"'{url}' is not an HTTP address. Write it like http://127.0.0.1:8731.")
+            check_url(url)
         return value
 
 

@@ -1,8 +1,30 @@
 """How responses are drawn."""
 
-from pydantic import Field, model_validator
+from typing import Literal
 
+from pydantic import Field, field_validator, model_validator
+
+from paddle_rl.config.rewards import VARIABLE_NAME, check_url
 from paddle_rl.config.section import Section
+
+
+class ServerConfig(Section):
+    """A server that generates in place of the built-in engine. It must see `output_dir` under the same path."""
+
+    type: Literal["vllm"] = "vllm"
+    """Which server this is."""
+    url: str
+    """Its address, such as http://127.0.0.1:8000."""
+    token_env: str | None = Field(None, pattern=VARIABLE_NAME)
+    """The name of the environment variable that holds its API key."""
+    timeout: float = Field(1800.0, gt=0)
+    """Seconds for one completion, its time in the server's queue included, or for one reload of weights."""
+
+    @field_validator("url")
+    @classmethod
+    def _is_http(cls, url: str) -> str:
+        check_url(url)
+        return url
 
 
 class RolloutConfig(Section):
@@ -32,6 +54,17 @@ class RolloutConfig(Section):
     """Sequences that one replica decodes at once."""
     kv_cache_tokens: int | None = Field(None, ge=1)
     """The most that one replica's KV cache grows to. By default a share of the free memory."""
+    staleness: int = Field(0, ge=0, le=64)
+    """Steps that generation runs ahead of training. From 1 on, generating ranks or a server work during the update."""
+    partial_tokens: int | None = Field(None, ge=1)
+    """New tokens that an episode gets in one step. It goes on in the next, and is trained once its group has ended."""
+    server: ServerConfig | None = None
+    """Generate on a server of your own."""
+
+    @property
+    def is_asynchronous(self) -> bool:
+        """Whether a step may train on tokens that older weights drew."""
+        return self.staleness > 0 or self.partial_tokens is not None
 
     @model_validator(mode="after")
     def _check(self) -> "RolloutConfig":
@@ -41,4 +74,17 @@ class RolloutConfig(Section):
             raise ValueError("'stop' holds an empty string, which would end every response at once. Remove it.")
         if not self.stop:
             self.refuse_changed("keep_stop_string", because="without 'stop'")
+        return self
+
+    @model_validator(mode="after")
+    def _check_server(self) -> "RolloutConfig":
+        if self.server is None:
+            return self
+        self.refuse_changed("kv_cache_tokens", because="with 'server', which has a cache of its own")
+        for key in "top_p", "top_k", "repetition_penalty", "min_new_tokens":
+            if getattr(self, key) != type(self).model_fields[key].default:
+                raise ValueError(
+                    f"'{key}' changes the log-probabilities that vLLM reports, so they could not be checked or "
+                    "trained on. Remove it, or 'server'."
+                )
         return self

@@ -174,6 +174,22 @@ class Config(Section):
         return self
 
     @model_validator(mode="after")
+    def _check_asynchrony(self) -> "Config":
+        algorithm, rollout = self.algorithm, self.rollout
+        if algorithm.correction_for(may_be_stale=rollout.is_asynchronous) not in ("token_mask", "response_mask"):
+            because = "unless algorithm.correction is token_mask or response_mask"
+            algorithm.refuse_changed("importance_low", "importance_high", because=because)
+        if rollout.partial_tokens and (algorithm.resample_below or algorithm.estimator == "greedy_baseline"):
+            part = "algorithm.resample_below" if algorithm.resample_below else "The estimator greedy_baseline"
+            raise ValueError(
+                f"{part} draws again within a step, and would wait for whole responses. Remove rollout.partial_tokens; "
+                "rollout.staleness does work with it."
+            )
+        if rollout.server:
+            self.parallel.refuse_changed("rollout_ranks", "rollout_tensor", because="with rollout.server")
+        return self
+
+    @model_validator(mode="after")
     def _check_evaluation(self) -> "Config":
         for rewards in self.rewards, self.eval_rewards or []:
             names = reward_names(rewards)  # which refuses names that clash

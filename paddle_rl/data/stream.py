@@ -62,6 +62,17 @@ class PromptStream:
             self._probabilities = level_probabilities(self._curriculum, self._signal, done, total)
         return [self._next() for _ in range(count)]
 
+    def again(self, item: int, level: str | None) -> Prompt:
+        """A prompt that `take` has given, in this process or another."""
+        assert self._data is not None
+        prompt = self._data.prompt(item)
+        if prompt is None:
+            raise UserError(
+                f"{self._data.where(item)} has been drawn and waits to be trained on, but is no longer usable. Undo "
+                "the change to the rewards or the agent."
+            )
+        return replace(prompt, item=item, level=level)
+
     def preview(self, count: int) -> list[Prompt]:
         """Some prompts to try things on. The stream does not move."""
         other = copy.copy(self)
@@ -128,9 +139,10 @@ class PromptStream:
         for _ in range(2 * len(self._pools[pool])):
             epoch, place = divmod(self._taken[pool], len(self._pools[pool]))
             self._taken[pool] += 1
-            if (prompt := self._data.prompt(int(self._order(pool, epoch)[place]))) is not None:
+            item = int(self._order(pool, epoch)[place])
+            if (prompt := self._data.prompt(item)) is not None:
                 self._cursor += 1
-                return replace(prompt, level=self._names[pool]) if self._curriculum else prompt
+                return replace(prompt, item=item, level=self._names[pool] if self._curriculum else prompt.level)
             self._skipped += 1
         raise UserError(f"No prompt of '{self._names[pool]}' is usable and fits in {self._data.limit}. Raise it.")
 

@@ -103,7 +103,7 @@ class Engine:
         """For the longest request alone, and for the largest that could run together with a prompt waiting to join."""
         requests, size = self._scheduler.requests, self._shape.block_size
         prompt_blocks, tails = np.divmod([len(request.token_ids) for request in requests], size)
-        new_tokens = np.array([request.sampling.max_new_tokens for request in requests])
+        new_tokens = np.array([request.longest_response for request in requests])
         own_blocks = -(-(tails + new_tokens) // size) + 1
         of_prompt = {id(request.token_ids): count for request, count in zip(requests, prompt_blocks, strict=True)}
         at_once = self._max_sequences + 1

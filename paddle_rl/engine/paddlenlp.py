@@ -32,7 +32,7 @@ class PaddleNLPEngine:
     ) -> None:
         self.model, self._tokenizer = model, tokenizer
         self._max_sequences, self._kv_cache_tokens = max_sequences, kv_cache_tokens
-        self._waiting: dict[int, list[Request]] = {}  # by the length of the prompt
+        self._waiting: dict[int, list[Request]] = {}  # by the length of the prompt and the response so far
         self._wave: Scheduler | None = None
         self._cache: Any = None
         self.max_positions: int | None = model.architecture.max_positions or None
@@ -49,7 +49,7 @@ class PaddleNLPEngine:
                 f"A prompt and its response may have {longest} tokens, but the model has only {limit} positions. "
                 "Lower data.max_prompt_tokens or rollout.max_new_tokens."
             )
-        self._waiting.setdefault(len(request.token_ids), []).append(request)
+        self._waiting.setdefault(len(request.token_ids) + len(request.response), []).append(request)
 
     def end_episode(self, episode: tuple[int, ...]) -> None:
         """Nothing is kept between turns."""

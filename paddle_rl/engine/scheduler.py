@@ -19,6 +19,12 @@ class Request:
     key: tuple[int, ...]
     is_last: bool = False  # nothing will go on from its completion, whose blocks can therefore be reused at once
     episode: tuple[int, ...] | None = None  # for which its blocks are kept, up to that episode's next request
+    response: Ints = field(default_factory=lambda: np.zeros(0, np.int64))  # to go on from; its log-probabilities are 0
+    pause_at: int | None = None  # the length at which a response that has not ended is handed back
+
+    @property
+    def longest_response(self) -> int:
+        return min(self.sampling.max_new_tokens, self.pause_at or self.sampling.max_new_tokens)
 
     @property
     def seed(self) -> int:
@@ -63,6 +69,7 @@ class Scheduler:
         self.tables = np.zeros((0, 0), np.int64)  # [slots, most blocks]
         self.lengths = np.zeros(0, np.int64)  # the newest token is not in the cache yet
         self.prompt_lengths = np.zeros(0, np.int64)
+        self.longest_responses = np.zeros(0, np.int64)
         self.seeds = np.zeros(0, np.uint64)
         self.open_prompt: Prefill | None = None  # kept while some of its samples have started and others wait
         self._block_counts = np.zeros(0, np.int64)
@@ -84,8 +91,9 @@ class Scheduler:
     def add(self, request: Request) -> None:
         if len(request.token_ids) == 0:
             raise ValueError("A prompt has no tokens, so nothing predicts its response.")
-        self._waiting.append(Sequence(request, np.asarray(request.token_ids, np.int64), np.zeros(0, np.float32)))
-        self._longest = max(self._longest, len(request.token_ids) + request.sampling.max_new_tokens)
+        tokens = np.concatenate([request.token_ids, request.response], dtype=np.int64)
+        self._waiting.append(Sequence(request, tokens, np.zeros(len(request.response), np.float32)))
+        self._longest = max(self._longest, len(request.token_ids) + request.longest_response)
 
     @property
     def kept_blocks(self) -> int:
@@ -187,6 +195,7 @@ class Scheduler:
         self.tokens[slot, :length] = sequence.tokens
         self.logprobs[slot, self.prompt_lengths[slot] : length] = sequence.logprobs
         self.tables[slot, : len(blocks)], self._block_counts[slot] = blocks, len(blocks)
+        self.longest_responses[slot] = sequence.request.longest_response
         self.seeds[slot] = sequence.request.seed
         self._samplings[sequence.request.sampling] += 1
 
@@ -200,6 +209,7 @@ class Scheduler:
         self.tables = _padded(self.tables, slots, -(-self._longest // self._pool.block_size))
         self.lengths = _padded(self.lengths, slots)
         self.prompt_lengths = _padded(self.prompt_lengths, slots)
+        self.longest_responses = _padded(self.longest_responses, slots)
         self.seeds = _padded(self.seeds, slots)
         self._block_counts = _padded(self._block_counts, slots)
         self._free_slots = [*reversed(range(present, slots)), *self._free_slots]

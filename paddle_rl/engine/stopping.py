@@ -5,7 +5,7 @@ from typing import NamedTuple, Protocol
 import numpy as np
 
 from paddle_rl.engine.scheduler import Request, Scheduler
-from paddle_rl.records import Completion, FinishReason, Ints, Sampling
+from paddle_rl.records import Completion, FinishReason, Floats, Ints, Sampling
 
 
 class Detokenizer(Protocol):
@@ -16,7 +16,7 @@ class Detokenizer(Protocol):
 
 
 def take_finished(scheduler: Scheduler, tokenizer: Detokenizer) -> dict[Request, Completion]:
-    """Remove the sequences whose newest token ends their response."""
+    """Remove the sequences whose newest token ends or pauses their response."""
     reasons: dict[int, FinishReason] = {}
     for sampling, places in scheduler.by_sampling().items():
         reasons |= _finish_reasons(scheduler, scheduler.running[places], sampling, tokenizer)
@@ -25,10 +25,30 @@ def take_finished(scheduler: Scheduler, tokenizer: Detokenizer) -> dict[Request,
         sequence = scheduler.remove(slot)
         request = sequence.request
         response = sequence.tokens[len(request.token_ids) :].copy()
-        text = _text(response, finish, request.sampling, tokenizer)
-        raw_text = tokenizer.decode(response, keep_special=True)
-        completions[request] = Completion(response, sequence.logprobs, finish, text, raw_text)
+        completions[request] = completion_of(response, sequence.logprobs, finish, request.sampling, tokenizer)
     return completions
+
+
+def completion_of(
+    response: Ints, logprobs: Floats, finish: FinishReason, sampling: Sampling, tokenizer: Detokenizer
+) -> Completion:
+    """A response that was cut short of `max_new_tokens` is paused."""
+    if finish == "length" and len(response) < sampling.max_new_tokens:
+        return Completion(response, logprobs, finish, "", "", is_paused=True)
+    raw_text = tokenizer.decode(response, keep_special=True)
+    return Completion(response, logprobs, finish, _text(response, finish, sampling, tokenizer), raw_text)
+
+
+def first_stop(response: Ints, known: int, sampling: Sampling, tokenizer: Detokenizer) -> tuple[int, FinishReason]:
+    """Where our engine would have ended a response that was drawn elsewhere. Its first `known` tokens did not."""
+    text = tokenizer.decode(response, keep_special=True) if sampling.stop else ""
+    has_stop_string = any(stop in text for stop in sampling.stop)
+    for length in range(known + 1, len(response) + 1):
+        if response[length - 1] in tokenizer.stop_token_ids:
+            return length, "stop_token"
+        if has_stop_string and _ends_in_stop_string(response[:length], sampling, tokenizer):
+            return length, "stop_string"
+    return len(response), "length"
 
 
 def _finish_reasons(
@@ -37,18 +57,22 @@ def _finish_reasons(
     lengths = scheduler.lengths[slots]
     generated = lengths - scheduler.prompt_lengths[slots]
     reasons: dict[int, FinishReason] = {}
-    for slot in slots[generated == sampling.max_new_tokens].tolist():
+    for slot in slots[generated == scheduler.longest_responses[slots]].tolist():
         reasons[slot] = "length"
     if sampling.stop:
-        # A token is at least a byte. The margin keeps a cut character or a dropped leading space out of the way.
-        tail_tokens = max(len(stop.encode()) for stop in sampling.stop) + 4
         for slot in slots[generated >= sampling.min_new_tokens].tolist():
             response = scheduler.tokens[slot, scheduler.prompt_lengths[slot] : scheduler.lengths[slot]]
-            if _newest_stop(response[-tail_tokens:], sampling, tokenizer, keep_special=True):
+            if _ends_in_stop_string(response, sampling, tokenizer):
                 reasons[slot] = "stop_string"
     for slot in slots[np.isin(scheduler.tokens[slots, lengths - 1], list(tokenizer.stop_token_ids))].tolist():
         reasons[slot] = "stop_token"
     return reasons
+
+
+def _ends_in_stop_string(response: Ints, sampling: Sampling, tokenizer: Detokenizer) -> bool:
+    # A token is at least a byte. The margin keeps a cut character or a dropped leading space out of the way.
+    tail_tokens = max(len(stop.encode()) for stop in sampling.stop) + 4
+    return _newest_stop(response[-tail_tokens:], sampling, tokenizer, keep_special=True) is not None
 
 
 def _text(response: Ints, finish: FinishReason, sampling: Sampling, tokenizer: Detokenizer) -> str:

@@ -8,8 +8,10 @@ from typing import Any
 from paddle_rl.config.schema import Config
 from paddle_rl.monitoring import Monitor
 from paddle_rl.parallel.phases import Phases
+from paddle_rl.parallel.sides import Sides
 from paddle_rl.parallel.stopping import Signals
 from paddle_rl.records import Prompt
+from paddle_rl.rollout.buffer import Buffer
 from paddle_rl.training.inputs import Inputs
 from paddle_rl.training.roles import Roles
 
@@ -31,6 +33,8 @@ class MethodContext:
     monitor: Monitor | None = None  # on rank 0
     resumed_step: int | None = None
     signals: Signals = field(default_factory=Signals)
+    sides: Sides | None = None  # if other ranks generate
+    buffer_from: Path | None = None  # the checkpoint whose buffer the run goes on with
 
 
 class Method:
@@ -50,6 +54,10 @@ class Method:
 
     def evaluate(self, step: int, name: str, prompts: Sequence[Prompt]) -> dict[str, float]:
         return {}
+
+    def buffer(self) -> Buffer:
+        """What has been generated for later steps. A checkpoint holds it."""
+        return Buffer()
 
     def records(self) -> dict[str, Any]:
         """What a checkpoint must know of the method's own files, to tell whether they are whole."""

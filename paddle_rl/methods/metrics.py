@@ -25,6 +25,8 @@ def score_metrics(episodes: Sequence[EpisodeSummary], prefix: str) -> dict[str, 
 
 def length_metrics(episodes: Sequence[EpisodeSummary], prefix: str) -> dict[str, float]:
     episodes = [episode for episode in episodes if episode.length] or episodes  # a failed one keeps no tokens
+    if not episodes:
+        return {}
     return {
         f"{prefix}/length": fmean(episode.length for episode in episodes),
         f"{prefix}/truncated": fmean(episode.finish == "length" for episode in episodes),
@@ -41,6 +43,25 @@ def agent_metrics(episodes: Sequence[EpisodeSummary], prefix: str) -> dict[str, 
     metrics[f"{prefix}/tokens"] = fmean(one.added_tokens for one in activities)
     return metrics | {
         f"{prefix}/ended/{how}": fmean(one.ending == how for one in activities) for how in get_args(Ending)
+    }
+
+
+def staleness_metrics(episodes: Sequence[EpisodeSummary], step: int) -> dict[str, float]:
+    """By how many steps the weights that drew a token precede those that `step` starts from."""
+    tokens = sum(episode.length for episode in episodes)
+    behind = sum(one.length * (step - 1 - one.mean_version) for one in episodes if one.mean_version is not None)
+    oldest = min((one.oldest_version for one in episodes if one.oldest_version is not None), default=step - 1)
+    return {"rollout/staleness": behind / max(tokens, 1), "rollout/max_staleness": step - 1 - oldest}
+
+
+def prompt_metrics(drawn: Sequence[EpisodeSummary], trained: Sequence[EpisodeSummary]) -> dict[str, float]:
+    """What became of each prompt whose group has ended."""
+    ended, in_update = {episode.group for episode in drawn}, {episode.group for episode in trained}
+    scored = {episode.group for episode in drawn if episode.score.value is not None}
+    return {
+        "prompts/trained": len(in_update),
+        "prompts/filtered": len(scored - in_update),
+        "prompts/unscored": len(ended - scored),
     }
 
 

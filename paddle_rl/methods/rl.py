@@ -4,38 +4,57 @@ from collections.abc import Sequence
 
 from paddle_rl.algorithms import Weighed
 from paddle_rl.config.schema import Config
-from paddle_rl.methods.base import RequiredRoles
+from paddle_rl.methods.base import MethodContext, RequiredRoles
 from paddle_rl.methods.generating import Generating
+from paddle_rl.methods.metrics import prompt_metrics, staleness_metrics
 from paddle_rl.parallel.ranks import SingleRank
-from paddle_rl.parallel.stopping import agreeing
+from paddle_rl.parallel.stopping import AgreedStop, agreeing
 from paddle_rl.records import EpisodeSummary
+from paddle_rl.rollout.buffer import Buffer, Round
 from paddle_rl.rollout.exchange import EpisodeExchange
+from paddle_rl.training.generation import Schedule
 from paddle_rl.training.passes import token_outputs
 from paddle_rl.training.update import Update
 
+_GAP = "policy/logprob_gap"
+
 
 class ReinforcementLearning(Generating):
+    def __init__(self, context: MethodContext) -> None:
+        super().__init__(context)
+        self._schedule = Schedule(self.generation)
+
     @staticmethod
     def required_roles(config: Config) -> RequiredRoles:
         return RequiredRoles(reference=config.algorithm.needs_reference, critic=config.algorithm.needs_critic)
 
     def step(self, step: int) -> dict[str, float]:
-        config, algorithm = self.config, self.inputs.algorithm
+        own_round = self._schedule.begin(step)
+        try:
+            metrics = self._train_on(own_round, step)
+        except AgreedStop:
+            self._schedule.abandon()
+            raise
+        self._schedule.end(step)
+        of_generation = self.generation.take_metrics()
+        return metrics | of_generation | {_GAP: max(metrics.get(_GAP, 0.0), of_generation.get(_GAP, 0.0))}
+
+    def _train_on(self, own_round: Round, step: int) -> dict[str, float]:
+        algorithm = self.inputs.algorithm
         exchange = EpisodeExchange(self.world, keeps_text=algorithm.needs_whole_episodes)
-
-        rollout = self.step_rollout(step, exchange)
-        collected = algorithm.collect(rollout, config.rollout.prompts_per_step, config.rollout.samples_per_prompt)
+        drawn = own_round.into(exchange)
         # Whatever can fail on the host comes before the update, while the last step can still be saved.
-        drawn = self.record_drawn(step, collected.drawn, rollout)
+        metrics = self.record_samples(step, drawn, exchange) | dict(own_round.metrics) | staleness_metrics(drawn, step)
 
-        episodes = algorithm.trainable(collected.episodes)
+        episodes = algorithm.trainable([drawn[place] for place in own_round.kept])
         self._add_reference_and_values(episodes, exchange)
         weighed = self._weigh(episodes, exchange, step)
+        metrics |= weighed.metrics | prompt_metrics(drawn, weighed.episodes)
+        if not drawn:  # no group has ended, which says nothing of their signal
+            del metrics["reward/signal_groups"]
 
-        update = Update(config, self.roles, algorithm, exchange, self.phases, step, self.inputs.steps)
-        updated = update.run(weighed.episodes, collected.drawn)
-
-        return drawn | collected.metrics | weighed.metrics | updated
+        update = Update(self.config, self.roles, algorithm, exchange, self.phases, step, self.inputs.steps)
+        return metrics | update.run(weighed.episodes, drawn)
 
     def _add_reference_and_values(self, episodes: Sequence[EpisodeSummary], exchange: EpisodeExchange) -> None:
         reference, critic, temperature = self.roles.reference, self.roles.critic, self.config.rollout.temperature
@@ -55,6 +74,13 @@ class ReinforcementLearning(Generating):
         whole = dict(zip(episodes, exchange.fetch(episodes, range(self.world.ranks)), strict=True))
         with agreeing(self.world):
             return algorithm.weigh(episodes, whole, SingleRank().gather, step)
+
+    def buffer(self) -> Buffer:
+        return self._schedule.buffer
+
+    def close(self) -> None:
+        self._schedule.close()
+        super().close()
 
 
 METHOD = ReinforcementLearning

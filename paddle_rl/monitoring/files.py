@@ -59,6 +59,9 @@ def episode_row(step: int, episode: Episode) -> Row:
         row |= {"messages": dialogue.messages, "ending": activity.ending, "turns": activity.turns}
         row |= {"prompt_messages": dialogue.prompt_messages}
         row |= {"side_conversations": dialogue.side_conversations} if dialogue.side_conversations else {}
+    if sample.versions is not None:
+        versions, counts = np.unique(sample.versions, return_counts=True)
+        row["tokens_by_version"] = dict(zip(map(str, versions), counts.tolist(), strict=True))
     return row | ({"error": score.error} if score.error else {})
 
 

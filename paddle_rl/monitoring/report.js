@@ -153,6 +153,9 @@ function mainCharts() {
       format: percent,
       label: (key) => (key.startsWith("reward") ? "groups with a signal" : "cut off"),
     }),
+    chart("Staleness, in steps", matching(/^importance\/ratio$/).length ? matching(/^rollout\/.*staleness$/) : []),
+    chart("Masked and capped tokens", matching(/^importance\/(masked|capped)$/), { format: percent }),
+    chart("Idle seconds", matching(/^time\/.*_idle$/)),
     chart("Well-formed responses", bySet("format_rate"), { format: percent, label: setName }),
     chart("Gradient norm", ["grad_norm", "critic/grad_norm"], { label: (key) => (key[0] === "c" ? "critic" : "actor") }),
   ];
@@ -197,7 +200,7 @@ function findings() {
 }
 
 function timeSpent(run) {
-  const phases = allKeys.filter((key) => key.startsWith("time/") && key !== "time/step");
+  const phases = allKeys.filter((key) => key.startsWith("time/") && !/step$|_idle$/.test(key));
   const spent = phases.map((key, index) => [key.slice(5), run.totals[key], colour(index)]).filter((one) => one[1]);
   spent.sort((a, b) => b[1] - a[1]);
   const total = spent.reduce((sum, one) => sum + one[1], 0);

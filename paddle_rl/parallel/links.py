@@ -11,7 +11,7 @@ import socket
 import struct
 import threading
 from collections.abc import Sequence
-from queue import SimpleQueue
+from queue import Empty, SimpleQueue
 from typing import Any, TypeVar
 
 _GREETING = struct.Struct("!32sI")  # token and rank
@@ -43,6 +43,13 @@ class Links:
 
     def receive(self, rank: int, topic: str) -> bytes:
         return self._inbox(rank, topic.encode()).get()
+
+    def poll(self, rank: int, topic: str, seconds: float) -> bytes | None:
+        """`receive`, or None if nothing comes in time."""
+        try:
+            return self._inbox(rank, topic.encode()).get(timeout=seconds)
+        except Empty:
+            return None
 
     def meet(self, ranks: Sequence[int], topic: str) -> None:
         """A barrier among `ranks` that waits for as long as it takes."""

@@ -29,6 +29,7 @@ REMEDIES = {
     "old_policy": _SMALLER_PASS,
     "update": f"{_SMALLER_PASS} or set actor.recompute=true",
     "save": _SMALLER_MODEL,
+    "wait": "Lower rollout.max_sequences or rollout.kv_cache_tokens",
 }
 
 
@@ -47,8 +48,10 @@ class Phases:
         self._peaks: defaultdict[str, int] = defaultdict(int)
         self._process = psutil.Process()
         self._closed = threading.Event()
+        self._is_entered = False
 
     def __enter__(self) -> "Phases":
+        self._is_entered = True
         if not self._device.is_accelerator:
             threading.Thread(target=self._watch_memory, name="memory", daemon=True).start()
         return self
@@ -61,14 +64,16 @@ class Phases:
         outermost = not self._entered
         if outermost:
             self.on_phase(name)
-            self._device.reset_peak()
+            if self._is_entered:  # if not, these are the phases of a thread beside those that use the device
+                self._device.reset_peak()
         start = time.perf_counter()
         self._entered.append(name)
         try:
             with self._world.watchdog.watching(f"in the {self._entered[0]} phase"):
                 yield
                 if outermost and measured:
-                    self._peaks[name] = max(self._peaks[name], self._device.peak_bytes())
+                    if self._is_entered:
+                        self._peaks[name] = max(self._peaks[name], self._device.peak_bytes())
                     self._seconds[name] += time.perf_counter() - start
         except Exception as error:
             if not isinstance(error, PaddleRLError) and self._device.is_out_of_memory(error):

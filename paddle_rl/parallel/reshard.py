@@ -27,13 +27,13 @@ class ReshardController:
         self,
         plan: ReshardPlan,
         world: World,
-        trained: Sharding,
+        trained: Sharding | None,
         rollout: Mapping[str, Tensor],
         layouts: Mapping[str, ParameterLayout],
     ) -> None:
+        """A rank that only generates has no `trained`, and one that only trains has no `rollout` or `layouts`."""
         self.world, self.trained, self.layouts = world, trained, layouts
         self.rollout = {key: rollout[key] for key, layout in layouts.items() if layout.trainable}
-        self.dtype = next(iter(self.rollout.values())).dtype
         self.exchanges = plan.exchanges(world.rank)
 
     @paddle.no_grad()
@@ -57,7 +57,8 @@ class ReshardController:
             for rank in ranks:
                 operations[_turn(own, rank)] = dist.P2POp(dist.isend, message, rank)
         for rank, transfers in exchange.receives:
-            message = paddle.empty([sum(transfer.target.size for transfer in transfers)], self.dtype)
+            dtype = self.rollout[transfers[0].key].dtype
+            message = paddle.empty([sum(transfer.target.size for transfer in transfers)], dtype)
             operations[_turn(rank, own)] = dist.P2POp(dist.irecv, message, rank)
             arrivals.append((message, transfers))
         if operations:
@@ -72,6 +73,7 @@ class ReshardController:
                 start += transfer.target.size
 
     def _read(self, transfer: Transfer) -> Tensor:
+        assert self.trained is not None
         return read_piece(self.trained.storage(transfer.key), self.trained.layouts[transfer.key], transfer.source)
 
     def _write(self, transfer: Transfer, values: Tensor) -> None:

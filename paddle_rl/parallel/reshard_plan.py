@@ -43,10 +43,16 @@ class ReshardPlan:
     layout: Layout
     rollout_tensor: int
     rounds: list[Round]
+    rollout_ranks: int = 0  # that come after the layout's and only receive. Without them, every rank does
+
+    @property
+    def receivers(self) -> range:
+        trainers = self.layout.ranks
+        return range(trainers, trainers + self.rollout_ranks) if self.rollout_ranks else range(trainers)
 
     def sender(self, holder: Holder, receiver: int) -> int:
-        """The copy of `holder` in the receiver's own replica."""
-        data, _, sharding, _ = self.layout.coordinates(receiver)
+        """The copy of `holder` in the receiver's own replica. Generating ranks are dealt out to the replicas."""
+        data, _, sharding, _ = self.layout.coordinates(receiver % self.layout.ranks)
         own_slice = sharding if holder.flat_slice is None else holder.flat_slice
         return self.layout.rank_at(data, holder.stage, own_slice, holder.tensor_rank)
 
@@ -54,16 +60,17 @@ class ReshardPlan:
         _, stage, sharding, tensor_rank = self.layout.coordinates(rank)
         own = Holder(stage, sharding if self.layout.sharding_stage == 3 else None, tensor_rank)
         served: defaultdict[int, list[int]] = defaultdict(list)  # by their rollout tensor rank
-        for other in range(self.layout.ranks):
+        targets = {other: place % self.rollout_tensor for place, other in enumerate(self.receivers)}
+        for other, target in targets.items():
             if other != rank and self.sender(own, other) == rank:
-                served[other % self.rollout_tensor].append(other)
+                served[target].append(other)
         exchanges = []
         for messages in self.rounds:
             exchange = Exchange()
             for (holder, target), transfers in messages.items():
                 if holder == own and served[target]:
                     exchange.sends.append((served[target], transfers))
-                if target == rank % self.rollout_tensor:
+                if target == targets.get(rank):
                     sender = self.sender(holder, rank)
                     if sender == rank:
                         exchange.copies += transfers
@@ -73,7 +80,9 @@ class ReshardPlan:
         return exchanges
 
 
-def plan_reshard(layouts_at: LayoutsAt, layout: Layout, rollout_tensor: int, bucket_elements: int) -> ReshardPlan:
+def plan_reshard(
+    layouts_at: LayoutsAt, layout: Layout, rollout_tensor: int, bucket_elements: int, rollout_ranks: int = 0
+) -> ReshardPlan:
     """Cuts the moves of the trainable weights into rounds. What a rank packs and receives in one fits in a bucket."""
     limit = max(1, bucket_elements // 2)
     rounds: list[Round] = []
@@ -86,7 +95,7 @@ def plan_reshard(layouts_at: LayoutsAt, layout: Layout, rollout_tensor: int, buc
         rounds[-1].setdefault((holder, target), []).append(transfer)
         load[holder] += size
         load[target] += size
-    return ReshardPlan(layout, rollout_tensor, rounds)
+    return ReshardPlan(layout, rollout_tensor, rounds, rollout_ranks)
 
 
 def _transfers(

@@ -45,10 +45,13 @@ def agreeing(world: Ranks) -> Iterator[None]:
         cause = error
     failures = [one for one in world.gather(failure) if one]
     if failures:
-        message, exit_status = failures[0]
-        stop = AgreedStop(message)
-        stop.exit_status = exit_status
-        raise stop from cause
+        raise agreed_stop(*failures[0]) from cause
+
+
+def agreed_stop(message: str, exit_status: int) -> AgreedStop:
+    stop = AgreedStop(message)
+    stop.exit_status = exit_status
+    return stop
 
 
 class Signals:

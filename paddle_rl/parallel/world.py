@@ -1,6 +1,7 @@
 """This process among the ranks of a job. With one rank, every exchange is the identity."""
 
 import atexit
+import copy
 import ctypes
 import json
 import logging
@@ -30,6 +31,9 @@ _WAITING, _EXCHANGING = "waiting for the other ranks", "exchanging results"
 class World:
     def __init__(self, rank: int = 0, ranks: int = 1) -> None:
         self.rank, self.ranks = rank, ranks
+        self.members = range(ranks)  # their numbers in the whole job
+        self.is_part = False
+        self._group: Any = None  # None is the whole job's
         self.watchdog = Watchdog(rank, ranks)
         if ranks > 1:
             _quieten_fleet()
@@ -37,15 +41,22 @@ class World:
             dist.init_parallel_env()
             store = core.create_or_get_global_tcp_store()
             self.watchdog.start(store)
-            self._links = Links(store, rank)
+            self.links = Links(store, rank)
             self.barrier()
-            complete_gloo(self._links)
+            complete_gloo(self.links)
+
+    def part(self, members: range, group: Any) -> "World":
+        """Some ranks of the job as a world of their own, numbered from 0. This rank must be among them."""
+        part = copy.copy(self)
+        part.rank, part.ranks, part.members = members.index(self.rank), len(members), members
+        part.is_part, part._group = True, group
+        return part
 
     def barrier(self) -> None:
         """Waits for as long as it takes. The exchanges below start with it, so uneven phases trip no time-out."""
         if self.ranks > 1:
             with self.watchdog.watching(_WAITING):
-                self._links.meet(range(self.ranks), "barrier")
+                self.links.meet(self.members, "barrier")
 
     def sum(self, values: np.ndarray) -> np.ndarray:
         if self.ranks == 1:
@@ -53,7 +64,7 @@ class World:
         self.barrier()
         with self.watchdog.watching(_EXCHANGING):
             total = to_tensor(values)
-            dist.all_reduce(total)
+            dist.all_reduce(total, group=self._group)
             return total.numpy()
 
     def gather(self, value: Any) -> list[Any]:
@@ -63,8 +74,8 @@ class World:
         text = np.frombuffer(json.dumps(value).encode(), np.uint8)
         self.barrier()
         with self.watchdog.watching(_EXCHANGING):
-            sizes = np.concatenate(_all_gather(np.array([len(text)], np.int64)))
-            texts = _all_gather(np.pad(text, (0, sizes.max() - len(text))))
+            sizes = np.concatenate(_all_gather(np.array([len(text)], np.int64), self._group))
+            texts = _all_gather(np.pad(text, (0, sizes.max() - len(text))), self._group)
         return [json.loads(text[:size].tobytes()) for text, size in zip(texts, sizes, strict=True)]
 
     def send_and_receive(self, messages: Iterable[tuple[int, bytes]], senders: Sequence[int]) -> list[bytes]:
@@ -76,33 +87,33 @@ class World:
         self.barrier()
         with self.watchdog.watching(_EXCHANGING):
             for rank, message in messages:
-                self._links.send(rank, "transfer", message)
+                self.links.send(self.members[rank], "transfer", message)
                 self.watchdog.beat()
-            return [self._links.receive(rank, "transfer") for rank in senders]
+            return [self.links.receive(self.members[rank], "transfer") for rank in senders]
 
     def tell(self, ranks: Iterable[int], message: bytes) -> None:
         """Between the hosts, and without waiting. Each of `ranks` must `hear` it."""
         for rank in ranks:
-            self._links.send(rank, "told", message)
+            self.links.send(self.members[rank], "told", message)
 
     def hear(self, rank: int) -> bytes:
-        return self._links.receive(rank, "told")
+        return self.links.receive(self.members[rank], "told")
 
     def gather_on_hosts(self, value: Any) -> list[Any]:
         """The same over plain TCP, for when the devices' own links are in doubt."""
         if self.ranks == 1:
             return [value]
         with self.watchdog.watching(_WAITING):
-            return list(map(json.loads, self._links.share(range(self.ranks), "gather", json.dumps(value).encode())))
+            return list(map(json.loads, self.links.share(self.members, "gather", json.dumps(value).encode())))
 
 
-def _all_gather(values: np.ndarray) -> list[np.ndarray]:
+def _all_gather(values: np.ndarray, group: Any) -> list[np.ndarray]:
     parts: list[paddle.Tensor] = []
-    dist.all_gather(parts, to_tensor(values))
+    dist.all_gather(parts, to_tensor(values), group)
     return [part.numpy() for part in parts]
 
 
-def _open_communicator(group: Any) -> None:
+def open_communicator(group: Any) -> None:
     """Make a group's communicator now. Its buffers lie outside Paddle's pool, which by its first real use is full.
 
     A reshard also needs the whole job's to exist, because ranks with nothing to move skip its rounds.
@@ -133,6 +144,20 @@ def join_world() -> World:
     return World(int(os.environ.get("PADDLE_TRAINER_ID", "0")), int(os.environ.get("PADDLE_TRAINERS_NUM", "1")))
 
 
+class _FirstRanks(fleet.HybridCommunicateGroup):
+    """Fleet's groups among the job's first ranks. Nothing but this check needs a layout to fill the whole job."""
+
+    def _check_valid_topo(self) -> bool:
+        return True
+
+
+def _arrange_first_ranks(layout: Layout, strategy: Any) -> None:
+    """Make the groups that `fleet.init` would make. It keeps those that it finds."""
+    degrees = {"data": layout.data, "pipe": layout.pipeline, "sharding": layout.sharding, "sep": 1}
+    topology = fleet.CommunicateTopology([*degrees, "model"], [*degrees.values(), layout.tensor])
+    fleet.fleet._hcg = _FirstRanks(topology, strategy.hybrid_configs)
+
+
 class Mesh:
     """The process groups of the training layout and the rollout layout. A group of one rank is None."""
 
@@ -154,6 +179,16 @@ class Mesh:
         if grouped:
             self._start_fleet()
 
+    @classmethod
+    def for_generation(cls, world: World, tensor: int, tensor_group: Any) -> "Mesh":
+        """Of ranks that only generate. Reward models are split as the actor is, and nothing needs fleet."""
+        mesh = cls(world, None, tensor)
+        mesh.layout = Layout(data=world.ranks // tensor, tensor=tensor)
+        mesh.place, mesh.replica = mesh.rollout_place, mesh.rollout_replica
+        mesh.data_rank = mesh.replica
+        mesh.tensor = mesh.rollout = tensor_group
+        return mesh
+
     def _start_fleet(self) -> None:
         layout, everyone = self.layout, range(self.world.ranks)
         self.strategy = fleet.DistributedStrategy()
@@ -171,6 +206,8 @@ class Mesh:
         self.world.barrier()  # groups are made with a time-out, and one rank may have been downloading
         if Mesh._fleet_layout != layout:
             fleet.base.topology._HYBRID_PARALLEL_GROUP = None  # or fleet would keep the groups of an earlier layout
+            if self.world.is_part:
+                _arrange_first_ranks(layout, self.strategy)
             fleet.init(is_collective=True, strategy=self.strategy, log_level="ERROR")
             Mesh._fleet_layout = layout
         self.topology = topology = fleet.get_hybrid_communicate_group()
@@ -187,10 +224,11 @@ class Mesh:
         elif degree > 1:
             self.rollout = self._own_group([list(everyone[start : start + degree]) for start in everyone[::degree]])
         stages = topology.get_pipe_parallel_group() if layout.pipeline > 1 else None
-        _open_communicator(None)
+        if not self.world.is_part:
+            open_communicator(None)
         for group in self.data, self.sharding, self.tensor, stages, self.end_stages, self.rollout:
             if group is not None:
-                _open_communicator(group)
+                open_communicator(group)
 
     def _own_group(self, partition: list[list[int]]) -> Any:
         groups = [(ranks, dist.new_group(ranks)) for ranks in partition]  # every rank takes part in making each

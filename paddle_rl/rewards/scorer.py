@@ -57,6 +57,7 @@ class Scorer:
         self._tracebacks = failures.Tracebacks(logging.DEBUG)
         self._first_draw = True
         self._drawn: list[Score] = []  # in this step
+        self._usual_samples = 1
         self._loop = BackgroundLoop("rewards", self._reward_set.close)
 
     def unusable(self, prompt: Prompt) -> str | None:
@@ -93,9 +94,12 @@ class Scorer:
                 ]
                 self._loop.submit(self._reward_set.try_function(name, groups)).result()
 
-    def begin_step(self) -> None:
-        """Only a step's first draw moves the running moments, so that equal rewards stay equal throughout the step."""
-        self._first_draw, self._drawn = True, []
+    def begin_step(self, usual_samples: int = 1) -> None:
+        """Only a step's first draw moves the running moments, so that equal rewards stay equal throughout the step.
+
+        The share of unscored samples is out of at least `usual_samples`, for steps in which only a few groups end.
+        """
+        self._first_draw, self._drawn, self._usual_samples = True, [], usual_samples
 
     def submit(self, samples: Sequence[Sample]) -> Future[list[dict[str, Verdict]]]:
         """For each sample, the verdict of every reward but the models. A reward's fault is a verdict too."""
@@ -136,7 +140,7 @@ class Scorer:
         if not self._scoring.normalize:
             return list(scores)
         # A step that is about to be abandoned must leave no trace in the state that is saved.
-        if self._first_draw and not self._too_many_unscored(scores):
+        if self._first_draw and not self._too_many_unscored(scores, training=True):
             self._normaliser.observe([one.training_value for one in scores if one.training_value is not None])
             self._first_draw = False
         return [
@@ -160,8 +164,9 @@ class Scorer:
         clipped = max(-scoring.clip, min(scoring.clip, value)) if scoring.clip else value
         return replace(score, value=value, training_value=clipped, parts={**score.parts, **penalties})
 
-    def _too_many_unscored(self, scores: Sequence[Score]) -> bool:
-        return sum(score.value is None for score in scores) / max(1, len(scores)) > self._scoring.max_unscored
+    def _too_many_unscored(self, scores: Sequence[Score], *, training: bool) -> bool:
+        out_of = max(self._usual_samples if training else 1, len(scores))
+        return sum(score.value is None for score in scores) / out_of > self._scoring.max_unscored
 
     def keep_unscored(
         self,
@@ -190,7 +195,7 @@ class Scorer:
         summary, details = f"{causes.total()} of {len(scores)} samples could not be scored", "\n  ".join(lines)
         if self._unscored_file:
             details += f"\nThe samples are in {self._unscored_file}, and any traceback is in train.log beside it."
-        if self._too_many_unscored(scores):
+        if self._too_many_unscored(scores, training=training):
             raise RunStopped(
                 f"{summary}, more than scoring.max_unscored ({self._scoring.max_unscored:g}) allows:\n  {details}\n"
                 f"Mend the {'agent or the ' if self._agent else ''}reward, then run the same command to continue."

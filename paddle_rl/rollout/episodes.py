@@ -1,19 +1,21 @@
 """Prompts in, scored episodes out. Replicas generate and score their share, and all ranks learn the summaries."""
 
 import asyncio
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import Future, wait
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, closing, contextmanager
 from dataclasses import replace
 from itertools import count
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import paddle
 
-from paddle_rl.agents import Agent
+from paddle_rl.agents import Agent, SingleReply
 from paddle_rl.background_loop import BackgroundLoop
 from paddle_rl.config.rewards import ModelRewardConfig
 from paddle_rl.config.rollout import RolloutConfig
+from paddle_rl.engine import Engine
+from paddle_rl.engine.vllm import ServerFailed
 from paddle_rl.errors import RunStopped
 from paddle_rl.parallel.phases import Phases
 from paddle_rl.parallel.stopping import AgreedStop, Interrupted, Signals
@@ -22,7 +24,8 @@ from paddle_rl.records import Episode, EpisodeSummary, Prompt, Sample, Sampling,
 from paddle_rl.rewards import Scorer
 from paddle_rl.rewards.base import Failure
 from paddle_rl.rollout.exchange import EpisodeExchange
-from paddle_rl.rollout.generator import GroupRequest, LocalGenerator, sampling_of
+from paddle_rl.rollout.generator import LocalGenerator, sampling_of
+from paddle_rl.rollout.playing import Episodes, GroupRequest
 from paddle_rl.tensors import to_tensor
 from paddle_rl.text.tokenizer import Tokenizer
 
@@ -44,6 +47,13 @@ class RolloutModels(Protocol):
 
     def model_scores(self, reward: ModelRewardConfig, samples: Sequence[Sample]) -> list[float]:
         """Collective. Each rank gives its own samples, and gets their scores."""
+
+
+class Judged(NamedTuple):
+    """Samples, and for each the verdicts of all rewards but the models."""
+
+    samples: list[Sample]
+    verdicts: list[Verdicts]
 
 
 class _Abandoned(Exception):
@@ -83,6 +93,9 @@ class Rollout:
         self._agent, self._loop = agent, loop
         peers = None if self._mesh.rollout is None else _Replica(self._mesh)
         self._generator = LocalGenerator(models.rollout_decoder, tokenizer, config, peers)
+        self.max_positions = self._generator.engine.max_positions
+        self.decode_steps = 0  # so far, counting the slowest replica of each rollout
+        self._own_steps = 0
 
     def run(
         self,
@@ -95,17 +108,64 @@ class Rollout:
         step: int,
     ) -> list[EpisodeSummary]:
         """Collective. The summaries are by group and index, and `exchange` knows where the episodes are."""
+        own_requests = requests[self._mesh.rollout_replica :: self._mesh.rollout_replicas]
+        with closing(Episodes(self._agent, self._loop, self.max_positions)) as episodes:
+            judged = self.play(episodes, own_requests, sampling, scorer)
+        prompts = {request.group: request.prompt for request in requests}
+        return self.score(judged, prompts, scorer, exchange, training=training, step=step)
+
+    def play(
+        self, episodes: Episodes, own_requests: Sequence[GroupRequest], sampling: Sampling, scorer: Scorer
+    ) -> Judged:
+        """Collective. A round of this replica's episodes. Its first rank gets the groups that ended."""
+        judged = Judged([], [])
+        with self._stopping_together():
+            judged = self._generate_and_judge(episodes, own_requests, sampling, scorer)
+        return judged
+
+    def probe(self, request: GroupRequest, sampling: Sampling) -> list[Sample]:
+        """Collective. Single replies that are not scored, on the first rank of each replica."""
+        samples = []
+        with self._stopping_together(), self._models.rollout_phase(self._phases):
+            samples = self._generator.play(SingleReply(), [request], sampling, loop=self._loop)
+        return samples
+
+    @contextmanager
+    def _stopping_together(self) -> Iterator[None]:
+        """Collective. A signal or a server's failure on any rank stops them all."""
+        failure, self._own_steps = None, 0
         try:
-            samples, verdicts = self._generate_and_judge(requests, sampling, scorer)
+            yield
         except _Abandoned:
-            samples, verdicts = [], []
+            pass
+        except ServerFailed as error:
+            failure = str(error)
         with self._phases("reward"):
-            if received := max(self._world.gather(self._signals.received)):
-                raise Interrupted(received)
+            reports = self._world.gather([self._signals.received, failure, self._own_steps])
+        signals, failures, steps = zip(*reports, strict=True)
+        if any(signals):
+            raise Interrupted(max(signals))
+        if any(failures):
+            raise AgreedStop(next(filter(None, failures)))
+        self.decode_steps += max(steps)
+
+    def score(
+        self,
+        judged: Judged,
+        prompts: Mapping[int, Prompt],
+        scorer: Scorer,
+        exchange: EpisodeExchange,
+        *,
+        training: bool,
+        step: int,
+    ) -> list[EpisodeSummary]:
+        """Collective. Add the reward models' scores, and announce the episodes. `prompts` has each group's."""
+        samples, verdicts = judged
+        with self._phases("reward"):
             model_scores = {name: self._models.model_scores(one, samples) for name, one in scorer.model_rewards.items()}
             scores = scorer.combine(samples, verdicts, model_scores, training=training)
             own = [Episode(sample, score) for sample, score in zip(samples, scores, strict=True)]
-            summaries = exchange.announce(own, {request.group: request.prompt for request in requests})
+            summaries = exchange.announce(own, prompts)
         if training:
             for summary, score in zip(summaries, scorer.normalise([one.score for one in summaries]), strict=True):
                 summary.score = score
@@ -118,37 +178,38 @@ class Rollout:
         return summaries
 
     def _generate_and_judge(
-        self, requests: Sequence[GroupRequest], sampling: Sampling, scorer: Scorer
-    ) -> tuple[list[Sample], list[Verdicts]]:
-        """This replica's samples and their verdicts, on its first rank."""
-        mesh, decode_steps = self._mesh, count(1)
+        self, episodes: Episodes, requests: Sequence[GroupRequest], sampling: Sampling, scorer: Scorer
+    ) -> Judged:
+        calls = count(1)
         judging: list[tuple[list[Sample], Future[list[dict[str, Verdict]]]]] = []
+        releases: list[Future[None]] = []
 
         def judge(samples: list[Sample]) -> None:
             judged = scorer.submit(samples)
             judging.append((samples, judged))
             if any(sample.environment is not None for sample in samples):
-                self._loop.submit(self._release_when_done(judged, samples))
+                releases.append(self._loop.submit(self._release_when_done(judged, samples)))
 
         def after_decode_step(tokens: int) -> None:
             self._world.watchdog.beat()
-            self._on_tokens(tokens * mesh.rollout_replicas)
-            if self._replica_must_stop(next(decode_steps)):
+            self._own_steps += tokens > 0
+            self._on_tokens(tokens * self._mesh.rollout_replicas)
+            if self._replica_must_stop(next(calls)):
                 raise _Abandoned
 
-        own_requests = requests[mesh.rollout_replica :: mesh.rollout_replicas]
         with self._models.rollout_phase(self._phases):
-            self._generator.play(
-                self._agent, own_requests, sampling, loop=self._loop, on_group=judge, on_tokens=after_decode_step
-            )
+            self._generator.play_round(episodes, requests, sampling, on_group=judge, on_tokens=after_decode_step)
+        if not (isinstance(self._agent, SingleReply) and isinstance(self._generator.engine, Engine)):
+            # The clock decides which turns share a step, or another library does. This many are needed at the least.
+            self._own_steps = max(episodes.new_tokens(), default=0)
         with self._phases("reward"), self._world.watchdog.excused():
-            while wait([future for _, future in judging], timeout=0.2).not_done:
+            pending: list[Future[Any]] = [*(future for _, future in judging), *releases]
+            while wait(pending, timeout=0.2).not_done:
                 if self._signals.received:
                     raise _Abandoned
-            self._loop.submit(self._agent.release()).result()
         judging.sort(key=lambda one: one[0][0].group)  # the order in which they ended depends on the clock
         samples = [replace(sample, environment=None) for group, _ in judging for sample in group]
-        return samples, [verdicts for _, future in judging for verdicts in future.result()]
+        return Judged(samples, [verdicts for _, future in judging for verdicts in future.result()])
 
     async def _release_when_done(self, judged: Future[Any], samples: Sequence[Sample]) -> None:
         await asyncio.wrap_future(judged)

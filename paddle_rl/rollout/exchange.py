@@ -1,18 +1,13 @@
 """Where a step's episodes are. Every rank has the summary of each, and one rank holds its tokens."""
 
-import json
 from collections.abc import Mapping, Sequence
-from typing import Any
-
-import numpy as np
 
 from paddle_rl.parallel.balance import Replica
 from paddle_rl.parallel.transfer import Arrays, Route, transfer
 from paddle_rl.parallel.world import World
-from paddle_rl.records import Activity, Dialogue, Episode, EpisodeSummary, Prompt, Sample, Score, TokenPath
+from paddle_rl.records import Episode, EpisodeSummary, Prompt, Sample
+from paddle_rl.rollout.encoding import sample_arrays, sample_from, summary_fields, summary_from
 
-_OF_SAMPLE = ("token_ids", "logprobs", "train_mask")
-_TEXTS = ("text", "raw_text")
 _ATTACHED = ("old_logprobs", "reference_logprobs", "values", "advantages", "returns")
 
 
@@ -29,18 +24,22 @@ class EpisodeExchange:
 
     def announce(self, own: Sequence[Episode], prompts: Mapping[int, Prompt]) -> list[EpisodeSummary]:
         """The summaries of all ranks' new episodes, by group and index. `prompts` has each group's."""
-        message = [_described(EpisodeSummary.of(episode)) for episode in own]
+        message = [summary_fields(EpisodeSummary.of(episode)) for episode in own]
         summaries = []
         for rank, announced in enumerate(self._world.gather(message)):
             for place, fields in enumerate(announced):
-                whole = fields | {"prompt": prompts[fields["group"]], "score": Score(**fields["score"])}
-                whole["activity"] = fields["activity"] and Activity(**fields["activity"])
-                summary = EpisodeSummary(**whole)
+                summary = summary_from(fields, prompts[fields["group"]])
                 summaries.append(summary)
                 self._holders[summary] = rank
                 if rank == self._world.rank:
                     self.held[summary] = own[place]
         return sorted(summaries, key=lambda summary: (summary.group, summary.index))
+
+    def adopt(self, summaries: Sequence[EpisodeSummary], own: Mapping[int, Sample]) -> None:
+        """Take in episodes that were announced elsewhere. `own` has this rank's, by their place in `summaries`."""
+        for rank, places in enumerate(self._world.gather(list(own))):
+            self._holders |= {summaries[place]: rank for place in places}
+        self.held |= {summaries[place]: Episode(sample, summaries[place].score) for place, sample in own.items()}
 
     def fetch(self, summaries: Sequence[EpisodeSummary], ranks: Sequence[int]) -> list[Episode]:
         """The whole episodes on `ranks`, and none on the others. Each stays with its holder."""
@@ -75,40 +74,13 @@ class EpisodeExchange:
         return episodes
 
 
-def _described(summary: EpisodeSummary) -> dict[str, Any]:
-    activity = vars(summary.activity) if summary.activity else None
-    return vars(summary) | {"prompt": None, "score": vars(summary.score), "activity": activity}
-
-
 def _to_arrays(episode: Episode, with_text: bool) -> Arrays:
-    arrays = {name: getattr(episode.sample, name) for name in _OF_SAMPLE}
-    arrays |= {name: getattr(episode, name) for name in _ATTACHED if getattr(episode, name) is not None}
-    for place, branch in enumerate(episode.sample.branches or ()):
-        arrays |= {f"branch {place}": branch.token_ids, f"mask {place}": branch.train_mask}
-    if with_text and episode.sample.dialogue:
-        arrays["dialogue"] = np.frombuffer(json.dumps(vars(episode.sample.dialogue), default=str).encode(), np.uint8)
-    if with_text:
-        arrays |= {name: np.frombuffer(getattr(episode.sample, name).encode(), np.uint8) for name in _TEXTS}
-    return arrays
+    attached = {name: getattr(episode, name) for name in _ATTACHED if getattr(episode, name) is not None}
+    return sample_arrays(episode.sample, with_text=with_text) | attached
 
 
 def _from_arrays(summary: EpisodeSummary, arrays: Arrays) -> Episode:
-    places = range(sum(name.startswith("branch ") for name in arrays))
-    branches = [TokenPath(arrays[f"branch {place}"], arrays[f"mask {place}"]) for place in places]
-    sample = Sample(
-        prompt=summary.prompt,
-        group=summary.group,
-        index=summary.index,
-        finish=summary.finish,
-        token_ids=arrays["token_ids"],
-        logprobs=arrays["logprobs"],
-        train_mask=arrays["train_mask"],
-        branches=branches if summary.activity else None,
-        activity=summary.activity,
-        dialogue=Dialogue(**json.loads(arrays["dialogue"].tobytes())) if "dialogue" in arrays else None,
-        **{name: arrays[name].tobytes().decode() for name in _TEXTS if name in arrays},
-    )
-    episode = Episode(sample, summary.score)
+    episode = Episode(sample_from(arrays, summary), summary.score)
     for name in _ATTACHED:
         setattr(episode, name, arrays.get(name))
     return episode

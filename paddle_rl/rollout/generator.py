@@ -1,4 +1,4 @@
-"""Run agents against an engine in this process."""
+"""Run agents against an engine in this process, or against a server."""
 
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
@@ -10,10 +10,13 @@ from paddle_rl.agents import Agent, SingleReply
 from paddle_rl.background_loop import BackgroundLoop
 from paddle_rl.config.rollout import RolloutConfig
 from paddle_rl.engine import Engine, PaddleNLPEngine
+from paddle_rl.engine.server import ServerEngine
 from paddle_rl.engine.stopping import Detokenizer
+from paddle_rl.engine.vllm import VLLMServer
 from paddle_rl.models.decoder import Decoder
 from paddle_rl.records import Sample, Sampling
-from paddle_rl.rollout.admissions import Admissions, Episodes, GroupRequest, Peers
+from paddle_rl.rollout.admissions import Admissions, Peers
+from paddle_rl.rollout.playing import Episodes, GroupRequest, OnGroup
 
 __all__ = ["GroupRequest", "LocalGenerator", "sampling_of"]
 
@@ -25,14 +28,18 @@ def sampling_of(config: RolloutConfig, *, greedy: bool = False) -> Sampling:
 
 
 class LocalGenerator:
-    """Drives the engine of our decoder or of PaddleNLP's models. A request joins at the step after it is made.
+    """Drives the engine of our decoder, of PaddleNLP's models or of a server. A request joins at the next step.
 
     Ranks that share an engine need `peers` unless every episode is a single reply, whose order no clock can change.
     """
 
     def __init__(self, model: Any, tokenizer: Detokenizer, config: RolloutConfig, peers: Peers | None = None) -> None:
-        engine = Engine if isinstance(model, Decoder) else PaddleNLPEngine
-        self.engine: Engine | PaddleNLPEngine = engine(model, tokenizer, config.max_sequences, config.kv_cache_tokens)
+        self.engine: Engine | PaddleNLPEngine | ServerEngine
+        if isinstance(model, VLLMServer):
+            self.engine = ServerEngine(model, tokenizer, config.max_sequences)
+        else:
+            engine = Engine if isinstance(model, Decoder) else PaddleNLPEngine
+            self.engine = engine(model, tokenizer, config.max_sequences, config.kv_cache_tokens)
         self._peers = peers
 
     def play(
@@ -42,7 +49,7 @@ class LocalGenerator:
         sampling: Sampling,
         *,
         loop: BackgroundLoop | None = None,
-        on_group: Callable[[list[Sample]], None] = lambda samples: None,
+        on_group: OnGroup = lambda samples: None,
         on_tokens: Callable[[int], None] = lambda count: None,
     ) -> list[Sample]:
         """Run every episode to its end, then free the cache. Samples are in the order of requests and indices.
@@ -51,21 +58,36 @@ class LocalGenerator:
         samples when the last of them ends. `on_tokens` is as in `Engine.step`, and gets 0 while the engine waits.
         """
         with ExitStack() as stack:
-            stack.callback(self.engine.release)  # a traceback would keep the cache alive
-            if not isinstance(agent, SingleReply):  # the clock decides which turns share a batch
-                stack.enter_context(kernels.batch_invariant())
-            if self._peers and not self._peers.leads:
-                self._follow(self._peers, on_tokens)
-                return []
             if loop is None:
                 loop = BackgroundLoop("agents")
                 stack.callback(loop.close)
-            episodes = Episodes(loop, self.engine.max_positions, on_group)
+            episodes = Episodes(agent, loop, self.engine.max_positions)
             stack.callback(episodes.close)
-            episodes.start(agent, requests, sampling)
-            return self._lead(episodes, on_tokens)
+            self.play_round(episodes, requests, sampling, on_group=on_group, on_tokens=on_tokens)
+            return episodes.samples()
 
-    def _lead(self, episodes: Episodes, on_tokens: Callable[[int], None]) -> list[Sample]:
+    def play_round(
+        self,
+        episodes: Episodes,
+        requests: Sequence[GroupRequest],
+        sampling: Sampling,
+        *,
+        on_group: OnGroup,
+        on_tokens: Callable[[int], None],
+    ) -> None:
+        """Add the requests to `episodes`, and run until each has ended or is paused. Then free the cache."""
+        with ExitStack() as stack:
+            stack.callback(self.engine.release)  # a traceback would keep the cache alive
+            # The clock decides which turns share a batch.
+            if not isinstance(episodes.agent, SingleReply) and not isinstance(self.engine, ServerEngine):
+                stack.enter_context(kernels.batch_invariant())
+            if self._peers and not self._peers.leads:
+                self._follow(self._peers, on_tokens)
+            else:
+                episodes.start(requests, sampling, on_group)
+                self._lead(episodes, on_tokens)
+
+    def _lead(self, episodes: Episodes, on_tokens: Callable[[int], None]) -> None:
         is_final = False
         while not (is_final and self.engine.idle):
             admissions = episodes.take(waits=self.engine.idle)
@@ -74,7 +96,7 @@ class LocalGenerator:
                     self._peers.tell(admissions.to_bytes())
                 is_final = self._admit(admissions, on_tokens)
             episodes.deliver(self.engine.step(on_tokens))
-        return episodes.samples()
+        episodes.settle()
 
     def _follow(self, peers: Peers, on_tokens: Callable[[int], None]) -> None:
         is_final = False

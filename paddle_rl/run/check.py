@@ -12,13 +12,16 @@ from paddle_rl.device import Device
 from paddle_rl.errors import UserError
 from paddle_rl.models.paddlenlp.folder import PaddleNLPSpec
 from paddle_rl.monitoring import check_loggers
+from paddle_rl.parallel.layout import Layout
 from paddle_rl.parallel.world import World
 from paddle_rl.records import Prompt
-from paddle_rl.run.layout import choose_layout
+from paddle_rl.run.layout import choose_layout, generating_layout
 from paddle_rl.run.memory import GIB, Workload, estimate_memory, suggest_layout
 from paddle_rl.run.plan import plan_models
 from paddle_rl.run.rehearsal import rehearse
+from paddle_rl.run.split import Split, suggest_split
 from paddle_rl.run.stages import awaits_data, with_stand_ins
+from paddle_rl.training.generation.on_server import check_server
 from paddle_rl.training.inputs import Inputs
 from paddle_rl.training.plan import load_tokenizer
 
@@ -58,6 +61,13 @@ class ConfigChecker:
         check_loggers(config.logging)
         plan = plan_models(config, load_tokenizer(config), weights=False)
         layout, rollout_tensor = choose_layout(config.parallel, self._ranks, plan)
+        if self._steps and (config.parallel.rollout_ranks or config.rollout.server):
+            raise UserError(
+                "--steps measures ranks that both generate and train. Drop it, or measure the training ranks alone "
+                "with parallel.rollout_ranks=0 and rollout.server=null."
+            )
+        if self._world.rank == 0:
+            check_server(config, plan)
         length = self._check_inputs(config) if has_data else config.data.max_prompt_tokens
         dtype = self._device.choose_dtype(config.dtype) if self._device_gib is None else config.dtype
         device_kind = "gpu" if self._device_gib else self._device.kind
@@ -66,12 +76,14 @@ class ConfigChecker:
         measured = []
         if self._steps and has_data and config.takes_steps:
             measured = rehearse(config, plan, self._world, dtype, self._steps)
-        logger.info("Memory per rank (%s, %s, %s):\n%s", work.device, work.dtype, layout, _table(estimates, measured))
+        _show_memory(config, estimates, measured, work, layout)
         if any(isinstance(role.spec, PaddleNLPSpec) for role in plan.roles):
             logger.warning(
                 "For a model in PaddleNLP's own class, activations are not estimated. Measure them with a run."
             )
         limit = USABLE_SHARE * (self._device_gib or self._own_memory())
+        if config.parallel.rollout_ranks or (config.rollout.staleness and not config.rollout.server):
+            _show_split(config, suggest_split(config, plan, self._ranks, work, limit))
         peak = max(estimates.values())
         if peak <= limit:
             logger.info("The config is valid, and its peak of %.1f GiB fits in the usable %.1f GiB.", peak, limit)
@@ -123,6 +135,40 @@ def _try_functions(inputs: Inputs) -> None:
         inputs.scorer.try_functions(rows, encode, config.rollout.samples_per_prompt)
     for prompts in inputs.prompts.eval.values():
         inputs.eval_scorer.try_functions(list(islice(prompts, TRIED_PROMPTS)), encode, config.evaluation.samples or 1)
+
+
+def _show_memory(
+    config: Config, estimates: dict[str, float], measured: list[dict[str, float]], work: Workload, layout: Layout
+) -> None:
+    parallel, sides = config.parallel, {"rank": (layout, estimates)}
+    if parallel.rollout_ranks:
+        of_generation = {phase: gib for phase, gib in estimates.items() if phase in ("rollout", "reward")}
+        sides = {
+            "training rank": (layout, {phase: gib for phase, gib in estimates.items() if phase not in of_generation}),
+            "generating rank": (generating_layout(parallel), of_generation),
+        }
+    for who, (own_layout, own) in sides.items():
+        logger.info("Memory per %s (%s, %s, %s):\n%s", who, work.device, work.dtype, own_layout, _table(own, measured))
+
+
+def _show_split(config: Config, split: Split | None) -> None:
+    if not config.parallel.rollout_ranks:
+        logger.info("rollout.staleness saves time only if other ranks or a server generate.")
+    elif not config.rollout.staleness:
+        logger.info("The two sides take turns. With rollout.staleness=1 they work at once.")
+    if split:
+        keys = ["rollout_ranks"]
+        keys += [
+            key
+            for key in ("sharding", "sharding_stage")
+            if getattr(split.parallel, key) != getattr(config.parallel, key)
+        ]
+        logger.info(
+            "By a rough estimate the best split is %s, where generation takes %.1f times as long as training. A run's "
+            "time/trainer_idle and time/generator_idle tell better.",
+            " ".join(f"parallel.{key}={getattr(split.parallel, key)}" for key in keys),
+            split.generation / split.training,
+        )
 
 
 def _table(estimates: dict[str, float], measured: list[dict[str, float]]) -> str:

@@ -12,9 +12,10 @@ from paddle_rl.training.plan import ModelPlan
 
 def choose_layout(parallel: ParallelConfig, ranks: int, plan: ModelPlan) -> tuple[Layout, int]:
     """The training layout and the rollout tensor degree, or an error that lists what would fit."""
-    models = [role.spec.architecture for role in plan.roles if role.split]
+    job_ranks, ranks = ranks, training_ranks(parallel, ranks)
+    models = [role.spec.architecture for role in plan.on_trainers(parallel) if role.split]
     used = parallel.tensor * parallel.pipeline * parallel.sharding
-    rollout_tensor = parallel.rollout_tensor or parallel.tensor
+    rollout_tensor = parallel.rollout_degree
     plain = [role for role in plan.roles if isinstance(role.spec, PaddleNLPSpec)]
     if plain and max(used, rollout_tensor) > 1:
         raise UserError(
@@ -24,10 +25,11 @@ def choose_layout(parallel: ParallelConfig, ranks: int, plan: ModelPlan) -> tupl
     problem = _misfit(plan, parallel)
     these_ranks = "1 rank" if ranks == 1 else f"{ranks} ranks"
     if ranks % used:
-        running = these_ranks.replace(" ", " running ")
+        running = these_ranks.replace(" ", " running " if ranks == job_ranks else " training ")
+        needed = used + parallel.rollout_ranks
         problem = (
             f"tensor × pipeline × sharding is {used}, which does not divide the {running}; "
-            f"`python -m paddle.distributed.launch --nproc_per_node {used} tools/run_rl.py …` starts {used}"
+            f"`python -m paddle.distributed.launch --nproc_per_node {needed} tools/run_rl.py …` starts {needed}"
         )
     if problem:
         fits = ", ".join(f"({tensor}, {pipeline})" for tensor, pipeline in fitting_degrees(models, ranks))
@@ -35,19 +37,40 @@ def choose_layout(parallel: ParallelConfig, ranks: int, plan: ModelPlan) -> tupl
             f"parallel: {problem}. On {these_ranks}, (tensor, pipeline) can be {fits}, and sharding any divisor of "
             "the ranks that are left."
         )
-    degrees = [tensor for tensor, _ in fitting_degrees([plan.actor.spec.architecture], ranks)]
+    generating, in_rollout = parallel.rollout_ranks or ranks, [plan.actor]
+    if parallel.rollout_ranks:
+        in_rollout += [role for role in plan.reward_models.values() if role.split]
+    degrees = [tensor for tensor, _ in fitting_degrees([role.spec.architecture for role in in_rollout], generating)]
     if rollout_tensor not in degrees:
         choices = ", ".join(map(str, sorted(set(degrees))))
+        split = "the actor" if len(in_rollout) == 1 else "the actor and the reward models"
         raise UserError(
-            f"parallel.rollout_tensor must divide both the {ranks} ranks and the actor. It can be {choices}."
+            f"parallel.rollout_tensor must divide both the {generating} ranks and {split}. It can be {choices}."
         )
     stage = parallel.sharding_stage if parallel.sharding > 1 else 0
     layout = Layout(ranks // used, parallel.pipeline, parallel.sharding, parallel.tensor, stage, parallel.sequence)
     return layout, rollout_tensor
 
 
+def training_ranks(parallel: ParallelConfig, ranks: int) -> int:
+    """Of a job of `ranks`."""
+    if ranks <= parallel.rollout_ranks:
+        needed = parallel.rollout_ranks + parallel.tensor * parallel.pipeline * parallel.sharding
+        raise UserError(
+            f"parallel.rollout_ranks is {parallel.rollout_ranks}, which leaves none of the job's {ranks} to train. "
+            f"`python -m paddle.distributed.launch --nproc_per_node {needed} tools/run_rl.py …` starts enough. With "
+            "parallel.rollout_ranks=0 the same run generates and trains in turns."
+        )
+    return ranks - parallel.rollout_ranks
+
+
+def generating_layout(parallel: ParallelConfig) -> Layout:
+    """Of the ranks that only generate."""
+    return Layout(data=parallel.rollout_ranks // parallel.rollout_degree, tensor=parallel.rollout_degree)
+
+
 def _misfit(plan: ModelPlan, parallel: ParallelConfig) -> str | None:
-    for role in plan.roles:
+    for role in plan.on_trainers(parallel):
         if role.split and (misfit := role.spec.architecture.misfit(parallel.tensor, parallel.pipeline)):
             remedy = " (a reward with 'split: false' runs whole)" if role.name == "reward model" else ""
             return f"the {role.name}'s {misfit}{remedy}"

@@ -45,6 +45,7 @@ class Loop:
         self.world = self.roles.actor.mesh.world
         self.method = method_class(self.config)(context)
         progress.records = self.method.records()  # a branch begins its own
+        self._buffer = self.method.buffer()  # as it was after the last complete step
         self._in_pipeline = in_pipeline
         self._code = code
         self._changes = self._count_changes()  # of the weights, up to the last complete step
@@ -74,7 +75,7 @@ class Loop:
         self._saving = True
         self.method.sync()
         with self.phases("save", measured=False), self.world.watchdog.excused():  # a disk may take any time
-            self.saver.save(self.roles, self.progress)
+            self.saver.save(self.roles, self.progress, self._buffer)
         self._saving = False
 
     def _save_after_error(self) -> None:
@@ -104,12 +105,14 @@ class Loop:
         tokens = metrics.get("tokens/generated", metrics.get("tokens/trained", 0))
         metrics["time/step"] = seconds
         metrics["tokens/per_second"] = tokens / seconds
-        metrics |= self.inputs.prompts.train.metrics() | self.phases.take_metrics() | self._code_mark()
+        # The stream may have run ahead, so a step's own figures of it come first.
+        metrics = self.inputs.prompts.train.metrics() | metrics | self.phases.take_metrics() | self._code_mark()
         # Both are read before `progress` changes, so that an error leaves it at the last step.
         parts = self.inputs.state()
         records = self.method.records()
         self.progress.parts = parts
         self.progress.records = records
+        self._buffer = self.method.buffer()
         self.progress.step = step
         self.progress.unrecorded = metrics
         self.progress.code = self._code

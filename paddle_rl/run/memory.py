@@ -11,7 +11,7 @@ from paddle_rl.errors import UserError
 from paddle_rl.models.spec import ModelSpec
 from paddle_rl.parallel.buckets import bucket_capacity
 from paddle_rl.parallel.layout import Layout, Place
-from paddle_rl.run.layout import choose_layout, fitting_degrees
+from paddle_rl.run.layout import choose_layout, fitting_degrees, generating_layout
 from paddle_rl.training.plan import ModelPlan, RolePlan
 from paddle_rl.weights.rounding import BYTES_PER_ELEMENT
 
@@ -57,7 +57,11 @@ def estimate_memory(
     """GiB by phase, on the fullest rank."""
     places = [layout.place(layout.rank_at(0, stage, 0, 0)) for stage in {0, layout.pipeline - 1}]
     stages = [_PipelineStage(config, plan, layout, rollout_tensor, place, work).phases() for place in places]
-    return {phase: (max(one[phase] for one in stages) + PROCESS_BYTES[work.device_class]) / GIB for phase in stages[0]}
+    peaks = {phase: max(one[phase] for one in stages) for phase in stages[0]}
+    if config.parallel.rollout_ranks:
+        own_layout = generating_layout(config.parallel)
+        peaks |= _PipelineStage(config, plan, own_layout, rollout_tensor, Place(rollout_tensor), work).only_generating()
+    return {phase: (size + PROCESS_BYTES[work.device_class]) / GIB for phase, size in peaks.items()}
 
 
 class _PipelineStage:
@@ -73,7 +77,7 @@ class _PipelineStage:
         config, plan, offload = self.config, self.plan, self.config.parallel.offload
         trained = [role for role in (plan.actor, plan.critic) if role and config.trains]
         footprints, offloaded_weights, always = {}, {}, 0.0
-        for role in plan.roles:
+        for role in plan.on_trainers(config.parallel):
             is_trained = any(role is other for other in trained)
             footprints[id(role)] = footprint = self._footprint(role, is_trained)
             kind = "trained" if is_trained else "frozen"
@@ -88,14 +92,17 @@ class _PipelineStage:
             return always + offloaded_weights.get(id(role), 0.0)
 
         phases = {}
-        if config.generates and self.layout.serves_rollout(self.rollout_tensor):
+        if config.parallel.rollout_ranks or config.rollout.server:
+            sent = min(footprints[id(plan.actor)].weights, config.parallel.bucket_mb * 2**20)
+            phases["reshard"] = with_role(plan.actor) + sent
+        elif config.generates and self.layout.serves_rollout(self.rollout_tensor):
             phases["rollout"] = with_role(plan.actor) + self._generation()
         elif config.generates:
             copy = sum(self._weight_bytes(plan.actor.spec, Place(self.rollout_tensor)).values())
             phases["reshard"] = with_role(plan.actor) + copy + min(copy, config.parallel.bucket_mb * 2**20)
             phases["rollout"] = always + copy + self._generation()
         scoring: dict[str, list[RolePlan | None]] = {
-            "reward": list(plan.reward_models.values()),
+            "reward": [] if config.parallel.rollout_ranks else list(plan.reward_models.values()),
             "reference": [plan.reference],
             "values": [plan.critic],
         }
@@ -108,6 +115,18 @@ class _PipelineStage:
             if "optimizer" in offload:
                 passing = max(passing, footprint.largest_state)
             phases["update"] = max(phases.get("update", 0.0), with_role(role) + footprint.gradients + passing)
+        return phases
+
+    def only_generating(self) -> dict[str, float]:
+        """The phases of a rank that holds the actor's weights and the reward models, and nothing else."""
+        actor = sum(self._weight_bytes(self.plan.actor.spec, self.place).values())
+        roles = list(self.plan.reward_models.values())
+        weights = [sum(self._weight_bytes(role.spec, self._place_of(role)).values()) for role in roles]
+        is_offloaded = "frozen" in self.config.parallel.offload
+        phases = {"rollout": actor + (0 if is_offloaded else sum(weights)) + self._generation()}
+        if roles:
+            activations = max(self._activations(role, backward=False) for role in roles)
+            phases["reward"] = actor + (max(weights) if is_offloaded else sum(weights)) + activations
         return phases
 
     def _place_of(self, role: RolePlan) -> Place:
@@ -190,6 +209,8 @@ class _PipelineStage:
     def _generation(self) -> float:
         rollout, model = self.config.rollout, self.plan.actor.spec.architecture
         prompts = math.ceil(rollout.prompts_per_step * self.rollout_tensor / self.layout.ranks)
+        if rollout.partial_tokens:  # those of several rounds are open
+            prompts *= math.ceil(self.config.max_sampled_tokens / rollout.partial_tokens)
         sequences = min(rollout.max_sequences, prompts * rollout.samples_per_prompt)
         open_prompts = math.ceil(sequences / rollout.samples_per_prompt)
         tokens = open_prompts * self.work.prompt_tokens + sequences * self.config.max_episode_tokens
@@ -225,10 +246,13 @@ def suggest_layout(
 
 
 def _arrangements(config: Config, plan: ModelPlan, ranks: int) -> Iterator[tuple[ParallelConfig, bool]]:
-    degrees = fitting_degrees([role.spec.architecture for role in plan.roles if role.split], ranks)
+    models = [role.spec.architecture for role in plan.roles if role.split]
+    generating = fitting_degrees(models, config.parallel.rollout_ranks or ranks)
+    ranks -= config.parallel.rollout_ranks
+    degrees = fitting_degrees(models, ranks)
     rollout_degrees: list[int | None] = [None]
-    if config.generates:
-        rollout_degrees = [tensor for tensor, pipeline in degrees if pipeline == 1 and tensor <= NODE_RANKS]
+    if config.generates and not config.rollout.server:
+        rollout_degrees = [tensor for tensor, pipeline in generating if pipeline == 1 and tensor <= NODE_RANKS]
     offloads = [list(OFFLOAD_ORDER[:count]) for count in range(len(OFFLOAD_ORDER) + 1)]
     for (tensor, pipeline), offload, rollout in product(degrees, offloads, rollout_degrees):
         if tensor > NODE_RANKS:

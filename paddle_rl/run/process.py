@@ -21,19 +21,22 @@ from paddle_rl.models.loading import kernel_shape
 from paddle_rl.monitoring import Monitor, check_loggers
 from paddle_rl.parallel.layout import Layout
 from paddle_rl.parallel.phases import Phases
-from paddle_rl.parallel.stopping import Signals
+from paddle_rl.parallel.sides import Sides
+from paddle_rl.parallel.stopping import AgreedStop, Signals
 from paddle_rl.parallel.storage import require_writes_through_views
 from paddle_rl.parallel.world import Mesh, World
 from paddle_rl.run.final import check_exported_model, reachable_best
 from paddle_rl.run.folder import RunFolder
+from paddle_rl.run.generating_rank import serve
 from paddle_rl.run.history import History
 from paddle_rl.run.identity import run_identity
 from paddle_rl.run.input_files import own_code, protect_inputs
-from paddle_rl.run.layout import choose_layout
+from paddle_rl.run.layout import choose_layout, generating_layout, training_ranks
 from paddle_rl.run.loop import Callback, Loop, is_finished
 from paddle_rl.run.plan import plan_models
 from paddle_rl.run.progress import BestTracker, Progress
 from paddle_rl.run.resume import (
+    buffer_to_continue,
     check_evaluated,
     check_resume,
     comparable_identity,
@@ -41,6 +44,7 @@ from paddle_rl.run.resume import (
     report_changes,
 )
 from paddle_rl.run.saving import Saver
+from paddle_rl.training.generation.on_server import check_server
 from paddle_rl.training.inputs import Inputs
 from paddle_rl.training.plan import ModelPlan
 from paddle_rl.training.role import RoleContext
@@ -70,6 +74,7 @@ class _CheckedRun:
     history: History
     checkpoint: Checkpoint | None  # to start from
     resumed_step: int | None  # the checkpoint's step, if it is in this run's own folder
+    buffer_from: Path | None  # the checkpoint, if the run goes on with its buffer
     progress: Progress
     plan: ModelPlan
     layout: Layout
@@ -92,6 +97,35 @@ def run(
     dtype = device.choose_dtype(config.dtype)
     world.watchdog.configure(config.parallel.stall_seconds, folder.path / "train.log" if world.rank == 0 else None)
     require_shared_folder(folder.path, world)
+    parallel = config.parallel
+    if not parallel.rollout_ranks:
+        return _train(config, folder, world, None, device, dtype, callbacks, stage_context)
+    training_ranks(parallel, world.ranks)
+    sides = Sides(world, parallel.rollout_ranks, parallel.rollout_degree)
+    if sides.generates:
+        return serve(config, folder.path, sides, dtype, stage_context.signals)
+    try:
+        metrics = _train(config, folder, sides.world, sides, device, dtype, callbacks, stage_context)
+    except AgreedStop as stop:
+        sides.order("stop", failure=[str(stop), stop.exit_status])
+        sides.rejoin()
+        raise
+    sides.order("stop", failure=None, metrics=metrics)
+    sides.rejoin()
+    return metrics
+
+
+def _train(
+    config: Config,
+    folder: RunFolder,
+    world: World,
+    sides: Sides | None,
+    device: Device,
+    dtype: str,
+    callbacks: Sequence[Callback],
+    stage_context: StageContext,
+) -> dict[str, float]:
+    """Collective over `world`, which has the ranks that train."""
     history = History(folder, world)
     checkpoint = _starting_point(config, history)
     own_date = checkpoint.date if checkpoint else stage_context.date
@@ -102,6 +136,10 @@ def run(
     with ExitStack() as stack:
         inputs = stack.enter_context(Inputs(config, folder.path, stage_context.stage or 0, date))
         checked = _check(inputs, history, checkpoint, world)
+        if sides and not checked.finished:
+            buffer_from = checked.buffer_from and str(checked.buffer_from)
+            state = inputs.generation_state()
+            sides.order("load", stage=inputs.stage, date=date.isoformat(), state=state, buffer_from=buffer_from)
         phases = stack.enter_context(Phases(world))
         roles = _load(checked, phases, world, device, dtype)
 
@@ -118,7 +156,15 @@ def run(
         saver = Saver(history, inputs, checked.identity, world, saved_step=checked.resumed_step or 0)
         if roles:
             context = MethodContext(
-                inputs, roles, phases, folder.path, monitor, checked.resumed_step, stage_context.signals
+                inputs=inputs,
+                roles=roles,
+                phases=phases,
+                folder=folder.path,
+                monitor=monitor,
+                resumed_step=checked.resumed_step,
+                signals=stage_context.signals,
+                sides=sides,
+                buffer_from=checked.buffer_from,
             )
             own_callbacks = callbacks if world.rank == 0 else ()
             in_pipeline = stage_context.stage is not None
@@ -135,12 +181,15 @@ def _check(inputs: Inputs, history: History, checkpoint: Checkpoint | None, worl
     same_run = checkpoint is not None and folder.holds(checkpoint.path)
     code = world.gather(code_digests(own_code(config).values()))[0]
     outline = plan_models(config, inputs.tokenizer, weights=False)
-    layout, rollout_tensor = choose_layout(config.parallel, world.ranks, outline)
+    layout, rollout_tensor = choose_layout(config.parallel, world.ranks + config.parallel.rollout_ranks, outline)
     ended_earlier = checkpoint is not None and same_run and is_finished(Progress.of(checkpoint.state), inputs)
     if not ended_earlier and world.rank == 0:
         check_loggers(config.logging)
         inputs.probe()
-    if not ended_earlier and world.rank % rollout_tensor == 0:
+        check_server(config, outline)
+    if config.parallel.rollout_ranks or config.rollout.server:
+        rollout_tensor = 1  # these ranks run no engine
+    elif not ended_earlier and world.rank % rollout_tensor == 0:
         inputs.agent_setup.open()
 
     plan = plan_models(config, inputs.tokenizer)
@@ -164,6 +213,7 @@ def _check(inputs: Inputs, history: History, checkpoint: Checkpoint | None, worl
         history=history,
         checkpoint=checkpoint,
         resumed_step=progress.step if same_run else None,
+        buffer_from=buffer_to_continue(checkpoint, config, identity, same_run=same_run),
         progress=progress,
         plan=plan,
         layout=layout,
@@ -178,10 +228,13 @@ def _check(inputs: Inputs, history: History, checkpoint: Checkpoint | None, worl
 def _load(checked: _CheckedRun, phases: Phases, world: World, device: Device, dtype: str) -> Roles | None:
     """Collective. Chooses the kernels and loads the models. Returns None for a finished run, which needs no model."""
     config = checked.inputs.config
+    parallel = config.parallel
     with phases("start-up", measured=False):
         require_writes_through_views(dtype)
         kernels_in_use = kernels.prepare(dtype, kernel_shape(checked.plan.actor.spec, checked.layout.tensor))
     logger.info("Device %s, dtype %s, %s, %s", device, dtype, kernels_in_use, checked.layout)
+    if parallel.rollout_ranks:
+        logger.info("Generation has ranks of its own: %s", generating_layout(parallel))
     if checked.finished:
         return None
     with phases("load"):

@@ -52,7 +52,9 @@ def _rehearsal_config(config: Config, steps: int) -> Config:
             *(one for one in config.rewards if isinstance(one, ModelRewardConfig)),
         ]
         tokens = config.max_episode_tokens  # one reply stands in for an agent's turns, which random weights never take
-        rollout = config.rollout.model_copy(update={"min_new_tokens": tokens, "max_new_tokens": tokens, "stop": []})
+        lengths = {"min_new_tokens": tokens, "max_new_tokens": tokens, "stop": []}
+        # Every step is to do one step's work, which the first few of an asynchronous run do not.
+        rollout = config.rollout.model_copy(update=lengths | {"staleness": 0, "partial_tokens": None})
         config = config.model_copy(update={"rewards": rewards, "eval_rewards": None, "agent": None, "rollout": rollout})
     critic = config.critic.model_copy(update={"warmup_steps": 0})
     train = config.train.model_copy(update={"steps": steps, "epochs": None})

@@ -2,11 +2,13 @@
 
 import logging
 from collections.abc import Mapping
+from pathlib import Path
 from typing import Any
 
 from paddle_rl.config.schema import Config
 from paddle_rl.data import Prompts
 from paddle_rl.errors import UserError
+from paddle_rl.rollout.buffer import read_index
 from paddle_rl.run.folder import RunFolder
 from paddle_rl.run.identity import differences, flattened, saved_identity
 from paddle_rl.training.plan import ModelPlan
@@ -64,9 +66,7 @@ def check_resume(
     checkpoint: Checkpoint, config: Config, identity: Mapping[str, Any], plan: ModelPlan, *, same_run: bool
 ) -> None:
     """Refuse what cannot continue. A new folder may branch off more freely."""
-    changed = differences(saved_identity(checkpoint), identity)
-    if len(checkpoint.state["config"]["rewards"]) != len(config.rewards):
-        changed.append("rewards")
+    changed = _changes(checkpoint, config, identity)
     if same_run and changed:
         raise UserError(
             f"The run in {config.output_dir} cannot continue with a changed {', '.join(changed[:5])}. Restore "
@@ -77,6 +77,25 @@ def check_resume(
         check_weights(checkpoint, plan)
     if changed:
         logger.warning("Branching off with a changed %s.", ", ".join(changed))
+
+
+def _changes(checkpoint: Checkpoint, config: Config, identity: Mapping[str, Any]) -> list[str]:
+    changed = differences(saved_identity(checkpoint), identity)
+    if len(checkpoint.state["config"]["rewards"]) != len(config.rewards):
+        changed.append("rewards")
+    return changed
+
+
+def buffer_to_continue(
+    checkpoint: Checkpoint | None, config: Config, identity: Mapping[str, Any], *, same_run: bool
+) -> Path | None:
+    """The checkpoint's folder, if it has a buffer that suits this run. Samples of another experiment do not."""
+    if checkpoint is None or not config.takes_steps or read_index(checkpoint.path) is None:
+        return None
+    if same_run or not _changes(checkpoint, config, identity):
+        return checkpoint.path
+    logger.warning("This branch leaves out the prompts that %s had drawn for later steps.", checkpoint.path)
+    return None
 
 
 def check_evaluated(checkpoint: Checkpoint, identity: Mapping[str, Any], plan: ModelPlan) -> None:

@@ -10,6 +10,7 @@ from typing import Any
 from paddle_rl.device import current_device
 from paddle_rl.errors import RunStopped
 from paddle_rl.parallel.world import World
+from paddle_rl.rollout.buffer import Buffer, write_buffer
 from paddle_rl.run.export import describe_role, export_checkpoint, write_model_files
 from paddle_rl.run.final import is_export_of, verified_note, write_note
 from paddle_rl.run.history import History
@@ -34,7 +35,7 @@ class Saver:
         self._identity = identity
         self.saved_step = saved_step
 
-    def save(self, roles: Roles, progress: Progress) -> None:
+    def save(self, roles: Roles, progress: Progress, buffer: Buffer) -> None:
         """Collective. Writes a checkpoint. It appears whole or not at all, and older ones go only after that."""
         step = progress.step
         if step == 0:
@@ -46,7 +47,7 @@ class Saver:
                     write_state(destination, Checkpoint(destination).state | self._state(progress))
             else:
                 self._history.set_aside_after(step - 1)
-                self._write(draft, roles, progress)
+                self._write(draft, roles, progress, buffer)
                 if self._world.rank == 0:
                     self._folder.publish(draft, destination)
                     logger.info("Saved %s", destination)
@@ -55,7 +56,7 @@ class Saver:
         self.saved_step = step
         self._world.barrier()
 
-    def _write(self, draft: Path, roles: Roles, progress: Progress) -> None:
+    def _write(self, draft: Path, roles: Roles, progress: Progress, buffer: Buffer) -> None:
         draft.mkdir(exist_ok=True)
         with_state = self._inputs.config.train.save_optimizer
         described = {}
@@ -68,6 +69,7 @@ class Saver:
             if self._world.rank == 0:
                 write_model_files(draft / plan.name, plan, self._inputs.tokenizer, learner.role.context.dtype)
                 described[plan.name] = describe_role(plan) | learner.state(with_state=with_state)
+        write_buffer(draft, buffer, self._world.rank)
         written = {name: one for share in self._world.gather(own) for name, one in share.items()}
         if self._world.rank == 0:
             files = sum_folder(draft, written)

@@ -18,6 +18,7 @@ from paddle_rl.run.input_files import protect_inputs
 from paddle_rl.run.layout import choose_layout
 from paddle_rl.run.plan import plan_models
 from paddle_rl.run.resume import refuse_repeated_overwrite
+from paddle_rl.training.generation.on_server import check_server
 from paddle_rl.training.inputs import Inputs
 from paddle_rl.weights.checkpoint import Checkpoint
 
@@ -39,7 +40,10 @@ def check_stages(pipeline: Pipeline, ranks: int, *, probe: bool) -> None:
                 if probe and not stage.has_result:
                     check_loggers(config.logging)
                     inputs.probe()
-            choose_layout(config.parallel, ranks, plan_models(config, inputs.tokenizer))
+            plan = plan_models(config, inputs.tokenizer)
+            choose_layout(config.parallel, ranks, plan)
+            if probe and not stage.has_result:
+                check_server(config, plan)
         except UserError as error:
             raise UserError(f"Stage {stage.name}: {error}") from None
 

@@ -88,10 +88,17 @@ class Inputs:
         return steps
 
     def state(self) -> dict[str, Any]:
-        return {"data": self.prompts.train.state(), "algorithm": self.algorithm.state(), "scorer": self.scorer.state()}
+        return self.generation_state() | {"algorithm": self.algorithm.state()}
+
+    def generation_state(self) -> dict[str, Any]:
+        """The part that generation changes. That may run ahead, and in another process."""
+        return {"data": self.prompts.train.state(), "scorer": self.scorer.state()}
 
     def restore(self, state: dict[str, Any]) -> None:
+        self.restore_generation(state)
+        self.algorithm.restore(state["algorithm"])
+
+    def restore_generation(self, state: dict[str, Any]) -> None:
         if "data" in state:
             self.prompts.train.restore(state["data"])
-        self.algorithm.restore(state["algorithm"])
         self.scorer.restore(state["scorer"])

@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 from pathlib import Path
 
+from paddle_rl.config.parallel import ParallelConfig
 from paddle_rl.config.rewards import ModelRewardConfig
 from paddle_rl.config.schema import Config
 from paddle_rl.hub import resolve_model
@@ -51,6 +52,12 @@ class ModelPlan:
     @property
     def roles(self) -> list[RolePlan]:
         return [role for role in (self.actor, self.reference, self.critic, *self.reward_models.values()) if role]
+
+    def on_trainers(self, parallel: ParallelConfig) -> list[RolePlan]:
+        """Ranks that only generate take over the reward models."""
+        if parallel.rollout_ranks:
+            return [role for role in (self.actor, self.reference, self.critic) if role]
+        return self.roles
 
 
 def load_tokenizer(config: Config) -> Tokenizer:

@@ -11,7 +11,7 @@ from paddle_rl.device import select_device
 from paddle_rl.parallel.balance import ItemSize
 from paddle_rl.parallel.transfer import Route, transfer
 from paddle_rl.parallel.world import Mesh, World
-from paddle_rl.records import Ints, Message, TokenPath
+from paddle_rl.records import Ints, Message, Sample, TokenPath
 from paddle_rl.text.tokenizer import Tokenizer
 from paddle_rl.training.plan import plan_reward_model
 from paddle_rl.training.role import Role, RoleContext
@@ -70,6 +70,10 @@ class RewardModel:
         reported = [(assigned[member], one.item()) for member, one in outputs.items()] if role.reports else []
         values = {item: value for share in world.gather(reported) for item, value in share}
         return [values[item] for item in range(first_own, first_own + len(own))]
+
+    def score_samples(self, samples: Sequence[Sample]) -> list[float]:
+        """Collective."""
+        return self.score([sample.asked for sample in samples], [sample.prefill + sample.text for sample in samples])
 
     def _encode(self, prompt: Content, response: str) -> Ints:
         text = scored_text(self.tokenizer, prompt, response)

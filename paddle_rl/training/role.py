@@ -1,8 +1,9 @@
 """A model in one of its roles: loaded into a layout, offloaded between its phases, and run on packed batches."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Literal
 
 import numpy as np
@@ -14,13 +15,14 @@ from paddle_rl.models.loading import build_decoder, load_weights
 from paddle_rl.packing import Item, PackedBatch, filler_batch, pack
 from paddle_rl.parallel.balance import ItemSize, Replica, assign_replicas, replicas_of
 from paddle_rl.parallel.offload import OffloadedTensors, OffloadStore
-from paddle_rl.parallel.pieces import WeightSource
+from paddle_rl.parallel.pieces import ParameterLayout, WeightSource
 from paddle_rl.parallel.pipeline import run_micro_batches
 from paddle_rl.parallel.sharding import STAGES
-from paddle_rl.parallel.storage import adopt, from_numpy, numpy_dtype
+from paddle_rl.parallel.storage import adopt, from_numpy, numpy_dtype, shaped_view, to_numpy
 from paddle_rl.parallel.world import Mesh
 from paddle_rl.records import Floats
 from paddle_rl.training.plan import RolePlan
+from paddle_rl.weights.checkpoint import Entry
 
 TokenOutput = Literal["logprobs", "values"]
 # (which items a micro-batch holds, the outputs for their trained tokens) → its loss, if there is to be a backward pass
@@ -113,6 +115,25 @@ class Role:
             stack.enter_context(self.trained.resident(changes=changes))
             yield
 
+    @contextmanager
+    def holding(self, other: WeightSource) -> Iterator[None]:
+        """Inside, the role computes with `other` in place of the weights that train. It must not be updated there."""
+        storage = self.shards.storage
+        with self.trained.resident():
+            own = {key: shaped_view(storage(key), storage(key).shape) for key in self.shards.trainable}
+            try:
+                self._load(other, self.shards.trainable)
+                yield
+            finally:
+                for key, values in own.items():
+                    adopt(storage(key), values)
+
+    def trained_entries(self) -> Iterator[Entry]:
+        """This rank's share of the weights that train, as the role computes with them. They must be resident."""
+        if self.mesh.data_rank == 0 and (self._flat or self.mesh.sharding_rank == 0):
+            layouts = {key: self.shards.layouts[key] for key in self.shards.trainable}
+            yield from weight_entries(layouts, self.shards.storage)
+
     @property
     def reports(self) -> bool:
         """Whether this is the one rank of its replica whose outputs count."""
@@ -172,6 +193,13 @@ class Role:
         with self.resident():
             self.run(items, options, collect, backward=False)
         return results
+
+
+def weight_entries(layouts: Mapping[str, ParameterLayout], tensor_of: Callable[[str], Tensor]) -> list[Entry]:
+    def read(key: str) -> np.ndarray:
+        return to_numpy(tensor_of(key)).astype(np.float32, copy=False)
+
+    return [Entry(key, "", layout, partial(read, key)) for key, layout in layouts.items()]
 
 
 def by_member(items: Sequence[Item], members: Sequence[int], numbers: Tensor) -> dict[int, Floats]:

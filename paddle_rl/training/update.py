@@ -16,7 +16,7 @@ from paddle_rl.rollout.exchange import EpisodeExchange
 from paddle_rl.training.agreement import check_agreement
 from paddle_rl.training.learner import Learner
 from paddle_rl.training.optimizers import learning_rate
-from paddle_rl.training.passes import own_episodes, token_outputs
+from paddle_rl.training.passes import first_group, own_episodes, token_outputs
 from paddle_rl.training.role import by_member
 from paddle_rl.training.roles import Roles
 
@@ -53,14 +53,14 @@ class Update:
         """Collective. `drawn` serves for the agreement check when no episode is left to train on."""
         mini_batches = self._mini_batches(episodes)
         if mini_batches and "actor" in self._rates:
-            # The first update is on-policy, and its own forward pass gives its episodes' old log-probabilities.
+            # The first update's own forward pass gives its episodes' old log-probabilities.
             first = set(self._with_gradient(mini_batches[0]))
             later = dict.fromkeys(
                 one for batch in mini_batches[1:] for one in self._with_gradient(batch) if one not in first
             )
             self._recompute_logprobs(list(later))
         else:
-            self._recompute_logprobs(_first_group([episode for episode in drawn if episode.length]))
+            self._recompute_logprobs(first_group([episode for episode in drawn if episode.length]))
         if mini_batches:
             self._train(mini_batches)
         return self._summary()
@@ -87,7 +87,7 @@ class Update:
 
     def _with_gradient(self, batch: Sequence[EpisodeSummary]) -> list[EpisodeSummary]:
         """If there is none, one group is run all the same: the optimiser steps with its zero gradient."""
-        return [episode for episode in batch if self._algorithm.has_gradient(episode)] or _first_group(batch)
+        return [episode for episode in batch if self._algorithm.has_gradient(episode)] or first_group(batch)
 
     def _recompute_logprobs(self, episodes: Sequence[EpisodeSummary]) -> None:
         if not episodes:
@@ -101,7 +101,7 @@ class Update:
         for episode, logprobs in of_held.items():
             episode.old_logprobs = logprobs
         self._has_old_logprobs.update(episodes)
-        gap = check_agreement(of_held, self._config, self._roles.actor.context.dtype, self._world)
+        gap = check_agreement(of_held, self._config, self._roles.actor.context.dtype, self._world, self._step - 1)
         self._metrics["policy/logprob_gap"] = max(gap, self._metrics.get("policy/logprob_gap", 0.0))
 
     def _learn(self, learner: Learner, batch: Sequence[EpisodeSummary]) -> None:
@@ -149,7 +149,3 @@ class Update:
         metrics = {"grad_norm": 0.0, "lr": 0.0, **self._metrics, **self._algorithm.summarise(self._sums)}
         metrics |= {f"{_METRIC_PREFIX[name]}grad_norm": fmean(norms) for name, norms in self._norms.items()}
         return metrics | {f"{_METRIC_PREFIX[name]}lr": rate for name, rate in self._rates.items()}
-
-
-def _first_group(episodes: Sequence[EpisodeSummary]) -> list[EpisodeSummary]:
-    return [episode for episode in episodes if episode.group == episodes[0].group]

@@ -7,12 +7,12 @@ from contextlib import contextmanager
 import pytest
 
 from paddle_rl.agents.tools.functions import Signature
-from paddle_rl.errors import UserError
+from paddle_rl.errors import RunStopped, UserError
 from paddle_rl.text.tokenizer import Tokenizer
 from tests.support import tool_servers
 from tests.support.agents import Script, hermes, play, play_all, question, results, write_calling_model
 from tests.support.players import agent_job
-from tests.support.runs import free_port, read_metrics, read_rows, train
+from tests.support.runs import assert_identical_runs, free_port, read_metrics, read_rows, train
 
 pytestmark = pytest.mark.peer
 
@@ -49,6 +49,20 @@ def test_an_openenv_server_with_one_session_drives_a_run(openenv, tiny_model, tm
     assert all(row["grad_norm"] > 0 and row["agent/retries"] == 0 for row in read_metrics(run))
     assert "it broke" in crashed.dialogue.error and "cannot be reached" in lost.dialogue.error
     assert crashed.activity.retries == lost.activity.retries == 2
+
+
+def test_paused_episodes_keep_their_sessions_and_a_server_without_room_for_them_is_named(openenv, tmp_path):
+    model = write_calling_model(tmp_path / "model", words=())
+
+    def job(name, environment, **agent):
+        config = agent_job(tmp_path / name, model, rollout={"partial_tokens": 3}, train={"steps": 4})
+        return config | {"agent": {"environment": environment, **agent}, "rewards": []}
+
+    with openenv("text", 100) as (environment, _):
+        train(job("run", environment), callbacks=[lambda step, _: step == 2])
+        assert_identical_runs(train(job("run", environment)), train(job("unbroken", environment)))
+    with openenv("text", 1) as (environment, _), pytest.raises(RunStopped, match="full of episodes that rollout"):
+        train(job("crowded", environment, timeout=2))
 
 
 def test_an_action_with_fields_is_a_tool(openenv, tiny_model):

@@ -47,10 +47,31 @@ def test_the_estimate_is_the_known_bytes_per_parameter(check):
         assert update_gib(output) == pytest.approx(expected * billion + 4, rel=0.08), overrides
 
 
+def test_both_sides_of_a_split_are_planned_and_longer_responses_get_more_generating_ranks(check):
+    def planned(*overrides):
+        split = "parallel.rollout_ranks=4", "rollout.staleness=1", "parallel.sharding=4"
+        split += "rollout.prompts_per_step=128", "rollout.samples_per_prompt=8"
+        status, output = check("--ranks", "8", "--device-memory", "400", *split, *overrides)
+        assert status == 0, output
+        return output, re.search(r"best split is (parallel.rollout_ranks=(\d).*?), where", output)
+
+    output, short = planned("rollout.max_new_tokens=64")
+    training, generating = output.split("Memory per generating rank")
+    billion = 7.62e9 / 2**30
+    assert update_gib(training) == pytest.approx((8 + 12 / 4) * billion + 4, rel=0.08) and "rollout  " not in training
+    assert float(re.search(r"rollout +([\d.]+) GiB", generating)[1]) == pytest.approx(2 * billion + 2, rel=0.05)
+    long = planned("rollout.max_new_tokens=16384", "actor.recompute=true")[1]
+    assert int(short[2]) < int(long[2])
+    planned("rollout.max_new_tokens=16384", "actor.recompute=true", *long[1].split())
+
+
 def test_a_suggested_layout_fits(check):
     status, output = check("--ranks", "8", "--device-memory", "40")
     assert status == 1
     assert check("--ranks", "8", "--device-memory", "40", *output.splitlines()[-1].split())[0] == 0
+    split = "--ranks", "12", "--device-memory", "40", "parallel.rollout_ranks=4"
+    status, output = check(*split)
+    assert status == 1 and check(*split, *output.splitlines()[-1].split())[0] == 0
     assert "No layout does" in check("--ranks", "1", "--device-memory", "16")[1]
 
 

@@ -116,10 +116,11 @@ def shrunk(settings, folder, model, urls):
         if "url" in reward:
             reward["url"] = urls(reward)
     limits = {
-        "rollout": {"prompts_per_step": 4, "samples_per_prompt": 4, "max_new_tokens": 4},
+        "rollout": {"prompts_per_step": 4, "samples_per_prompt": 4, "max_new_tokens": 4, "partial_tokens": 2},
+        "scoring": {"overlong_buffer": 2},
         "train": {"steps": 2, "batch_size": 2, "mini_batch_prompts": 2, "epochs_per_rollout": 2},
         "algorithm": {"resample_below": 3},
-        "parallel": dict.fromkeys(DEGREES, 2),
+        "parallel": dict.fromkeys(DEGREES, 2) | {"rollout_ranks": 1},
     }
     for section, largest in limits.items():
         own = settings.get(section, {})
@@ -172,6 +173,7 @@ def test_a_recipe_runs(name, overrides, tmp_path, urls):
     if name in BY_DEFAULT:
         settings.pop("parallel", None)
     ranks = math.prod(settings.get("parallel", {}).get(key, 1) for key in DEGREES[:3])
+    ranks += settings.get("parallel", {}).get("rollout_ranks", 0)
     run = train(settings) if ranks == 1 else train_on_ranks(ranks, settings)[0]
 
     loaded = load_config(settings)

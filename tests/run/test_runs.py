@@ -230,7 +230,7 @@ def test_best_can_be_the_lowest_and_its_metric_must_exist():
 
 @pytest.mark.parametrize("changes", [{}, {"train": {"mini_batch_prompts": 2}}, {"algorithm": {"kl_coef": 0}}])
 def test_a_sampler_with_other_weights_stops_the_run(job, changes, monkeypatch):
-    generate, calls = LocalGenerator.play, []
+    generate, calls = LocalGenerator.play_round, []
 
     def perturbed(generator, *arguments, **options):
         calls.append(None)
@@ -243,7 +243,7 @@ def test_a_sampler_with_other_weights_stops_the_run(job, changes, monkeypatch):
             weight[...] = original
 
     with monkeypatch.context() as patch, pytest.raises(RunStopped, match="Sampler and trainer disagree"):
-        patch.setattr(LocalGenerator, "play", perturbed)
+        patch.setattr(LocalGenerator, "play_round", perturbed)
         train(job(**changes))
     assert_identical_runs(train(job(**changes)), train(job("unbroken", **changes)))
 

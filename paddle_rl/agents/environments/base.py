@@ -3,6 +3,7 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from paddle_rl.agents.base import Slot
 from paddle_rl.agents.tools.base import Tool
 from paddle_rl.rewards.function_calls import Fields
 
@@ -17,6 +18,7 @@ class Environment:
     is_done = False
     tools: Sequence[Tool] = ()  # known after `reset`
     instance: Any = None  # what rewards are given
+    slot: Slot | None = None  # of its episode
 
     async def reset(self) -> str:
         """The first observation."""

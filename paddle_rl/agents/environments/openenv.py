@@ -49,7 +49,8 @@ class OpenEnvSource(EnvironmentSource):
         self.tool_schemas: list[Schema] = []
         self.text_field: str | None = None
         self.has_own_tools = False
-        self.sessions = 0  # that this rank has open
+        self.sessions: set[Session] = set()  # that this rank has open
+        self.last_busy = 0.0  # when one of them was last seen to run
         self.queue = asyncio.Lock()  # of those that wait for a full server
 
     async def open(self) -> list[str]:
@@ -107,7 +108,6 @@ class Session(Environment):
     def __init__(self, source: OpenEnvSource, seed: Any) -> None:
         self._source, self._seed, self._timeout = source, seed, source.config.timeout
         self._socket: ClientConnection | None = None
-        self._is_seated = False
         self._rewards: list[float] = []
         self.reads_text = source.text_field is not None
         self.tools = [Tool(one, partial(self._call, one["function"]["name"]), True) for one in source.tool_schemas]
@@ -117,17 +117,22 @@ class Session(Environment):
         if opening is None:
             async with self._source.queue:
                 opening = await self._wait_for_seat()
-        self._is_seated = True
-        self._source.sessions += 1
+        self._source.sessions.add(self)
         return _as_text(opening)
 
     async def _wait_for_seat(self) -> dict[str, Any]:
         """A server has room for few sessions, by default one. Waiting fails only if none of ours gets any."""
-        deadline = time.monotonic() + self._timeout
+        source, began = self._source, time.monotonic()
         while (opening := await self._start()) is None:
-            if self._source.sessions:
-                deadline = time.monotonic() + self._timeout
-            elif time.monotonic() > deadline:
+            now = time.monotonic()
+            if any(one.slot is None or one.slot.is_held for one in source.sessions):
+                source.last_busy = now
+            elif source.sessions and now > source.last_busy + self._timeout:
+                raise GaveUp(
+                    "the OpenEnv server is full of episodes that rollout.partial_tokens has paused. Allow it a "
+                    "session for every open episode, or remove that key"
+                )
+            elif now > max(began, source.last_busy) + self._timeout:
                 raise CallFailed(f"the OpenEnv server had no free session for agent.timeout ({self._timeout:g} s)")
             await asyncio.sleep(_SEAT_POLL_SECONDS)
         return opening
@@ -176,6 +181,7 @@ class Session(Environment):
         reply = await within(self._timeout, self._exchange({"type": kind, "data": data}), "the OpenEnv server")
         if reply["type"] == "error":
             raise _Refused(reply["data"])
+        self._source.last_busy = time.monotonic()
         if kind == "step":
             self._rewards.append(read_reward(reply["data"].get("reward"), "the OpenEnv server").get("value", 0.0))
             self.is_done = bool(reply["data"].get("done"))
@@ -195,7 +201,7 @@ class Session(Environment):
         return {REWARD_NAME: {"value": math.fsum(self._rewards)}}
 
     async def close(self) -> None:
-        self._source.sessions -= self._is_seated
+        self._source.sessions.discard(self)
         if self._socket is not None:
             with suppress(WebSocketException):
                 await self._socket.send(json.dumps({"type": "close"}))

@@ -1,0 +1,38 @@
+"""The training ranks generate too, in turns with the update."""
+
+from paddle_rl.rollout.buffer import Buffer, Round
+from paddle_rl.rollout.exchange import EpisodeExchange
+from paddle_rl.training.agreement import check_agreement
+from paddle_rl.training.generation.base import Generation, GenerationContext
+from paddle_rl.training.generation.producer import Producer
+from paddle_rl.training.passes import first_group, token_outputs
+
+
+class Colocated(Generation):
+    def __init__(self, context: GenerationContext) -> None:
+        super().__init__(context)
+        self.producer = Producer(
+            self.inputs, context.roles, self.phases, context.signals, context.buffer_from, context.on_tokens
+        )
+
+    def rounds(self, numbers: range, version: int) -> Buffer:
+        made = self.producer.rounds(numbers, version)
+        if self.config.rollout.staleness:
+            self._check(made.rounds[-1], version)
+        return made
+
+    def _check(self, made: Round, version: int) -> None:
+        """Compare one group with the trainer now. By the time that it is trained on, the weights have moved."""
+        exchange = EpisodeExchange(self.world)
+        episodes = first_group([episode for episode in made.into(exchange) if episode.length])
+        if episodes:
+            with self.phases("old_policy"):
+                logprobs = token_outputs(self.actor, exchange, episodes, "logprobs", self.config.rollout.temperature)
+            gap = check_agreement(logprobs, self.config, self.actor.context.dtype, self.world, version)
+            self.note_largest("policy/logprob_gap", gap)
+
+    def evaluate(self, step: int, name: str) -> Round:
+        return self.producer.evaluate(step, name)
+
+    def close(self) -> None:
+        self.producer.close()
