@@ -1,4 +1,4 @@
-# Long reasoning on two nodes of eight 80 GB GPUs: the last six ranks generate while the others train.
+# Long reasoning on two nodes of eight 80 GB GPUs: the last ten ranks generate while the others train.
 # output_dir must be on a file system that both nodes mount. On each node, with its own NODE, 0 or 1:
 #   python -m paddle.distributed.launch --nnodes 2 --rank NODE --master FIRST_NODE:8090 \
 #     --devices 0,1,2,3,4,5,6,7 tools/run_rl.py configs/reasoning_7b.yaml
@@ -19,7 +19,9 @@ rollout:
   max_new_tokens: 16384
   staleness: 1
   partial_tokens: 4096
+  max_sequences: 128
+  kv_cache_tokens: 800000
 evaluation: {samples: 1, temperature: 0.6}
 optimizer: {lr: 1e-6, warmup_steps: 10}
 train: {steps: 300, mini_batch_prompts: 16, micro_batch_tokens: 17408, eval_every: 50, save_every: 10}
-parallel: {rollout_ranks: 6, tensor: 2, sequence: true, sharding: 5, rollout_tensor: 1}
+parallel: {rollout_ranks: 10, tensor: 2, sequence: true, sharding: 3, rollout_tensor: 1}

@@ -71,8 +71,10 @@ def _generation(config: Config, plan: ModelPlan, work: Workload, ranks: int, ten
     per_round = min(rollout.partial_tokens or length, length)
     rounds = math.ceil(length / per_round)
     responses = rollout.prompts_per_step * rollout.samples_per_prompt
-    decoding_steps = per_round * math.ceil(responses * rounds * tensor / ranks / rollout.max_sequences)
-    context = (work.prompt_tokens + length / 2) * sum(cache.elements for cache in actor.spec.architecture.caches(1))
+    mean_context = work.prompt_tokens + length / 2
+    at_once = min(rollout.max_sequences, (rollout.kv_cache_tokens or math.inf) / mean_context)
+    decoding_steps = per_round * max(1.0, responses * rounds * tensor / ranks / at_once)
+    context = mean_context * sum(cache.elements for cache in actor.spec.architecture.caches(1))
     elements_read = decoding_steps * _parameters(actor) / tensor + responses * length * context / ranks
     # Each round computes again what its open episodes have so far.
     passes = _parameters(actor) * (1 + (rounds - 1) / 2) + sum(map(_parameters, plan.reward_models.values()))
