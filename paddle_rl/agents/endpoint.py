@@ -3,19 +3,21 @@
 import asyncio
 import secrets
 import socket
-from collections.abc import Awaitable, Callable, Iterator
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
 import uvicorn
 from fastapi import FastAPI, Request, Response
-from fastapi.responses import JSONResponse
+from fastapi.responses import JSONResponse, StreamingResponse
 from pydantic import ValidationError
 
 from paddle_rl.agents.openai_format import ChatRequest, as_events
 from paddle_rl.errors import RowError
 
 MAX_REQUEST_BYTES = 16 * 2**20
+KEEP_ALIVE_SECONDS = 2.0
+_EVENTS = "text/event-stream"
 Answer = Callable[[ChatRequest], Awaitable[dict[str, Any]]]  # raises RowError to refuse the request
 
 
@@ -86,15 +88,30 @@ class Endpoint:
             return _error(404, "This episode has ended. Use the base_url that the program is given each time.")
         try:
             asked = ChatRequest.model_validate_json(body)
-            whole = await episode.reply(request, bytes(body), asked)
         except ValidationError as error:
             problem = error.errors()[0]
             return _error(400, f"{'.'.join(map(str, problem['loc'])) or 'The request'}: {problem['msg']}")
-        except RowError as error:
-            return _error(400, str(error))
-        if asked.stream:
-            return Response("".join(as_events(asked, whole)), media_type="text/event-stream")
-        return JSONResponse(whole)
+        response = asyncio.ensure_future(_response(episode, request, bytes(body), asked))
+        await asyncio.wait([response], timeout=KEEP_ALIVE_SECONDS)
+        if response.done():
+            return response.result()
+        return StreamingResponse(_kept_alive(response), media_type=_EVENTS if asked.stream else "application/json")
+
+
+async def _response(episode: _Episode, request: Request, body: bytes, asked: ChatRequest) -> Response:
+    try:
+        whole = await episode.reply(request, body, asked)
+    except RowError as error:
+        return _error(400, str(error))
+    return Response("".join(as_events(asked, whole)), media_type=_EVENTS) if asked.stream else JSONResponse(whole)
+
+
+async def _kept_alive(response: "asyncio.Future[Response]") -> AsyncIterator[bytes]:
+    """Blank lines, which JSON and event streams may start with. A time-out would select against long replies."""
+    while not response.done():
+        yield b"\n"
+        await asyncio.wait([response], timeout=KEEP_ALIVE_SECONDS)
+    yield bytes(response.result().body)
 
 
 async def _list_models(request: Request) -> Response:

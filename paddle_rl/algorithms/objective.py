@@ -115,6 +115,8 @@ def policy_objective(
             penalty = kl * tokens.ratio if is_weighted else kl
             if is_weighted and correction != "none":
                 penalty = penalty * weights
+            elif is_weighted and config.loss == "dppo":
+                penalty = penalty * bounded_exp(old - sampled)
             losses = losses + kl_coef * penalty
     if config.entropy_coef:
         losses = losses - config.entropy_coef * entropy

@@ -1,8 +1,10 @@
 """Reinforcement learning: sample, score, weigh, update."""
 
-from collections.abc import Sequence
+import logging
+from collections.abc import Mapping, Sequence
 
 from paddle_rl.algorithms import Weighed
+from paddle_rl.algorithms.groups import grouped
 from paddle_rl.config.schema import Config
 from paddle_rl.methods.base import MethodContext, RequiredRoles
 from paddle_rl.methods.generating import Generating
@@ -15,6 +17,8 @@ from paddle_rl.rollout.exchange import EpisodeExchange
 from paddle_rl.training.generation import Schedule
 from paddle_rl.training.passes import token_outputs
 from paddle_rl.training.update import Update
+
+logger = logging.getLogger(__name__)
 
 _GAP = "policy/logprob_gap"
 
@@ -77,6 +81,15 @@ class ReinforcementLearning(Generating):
 
     def buffer(self) -> Buffer:
         return self._schedule.buffer
+
+    def finish(self, metrics: Mapping[str, float]) -> None:
+        buffer = self.buffer()
+        waiting = len(buffer.open_work.groups) + sum(len(grouped(one.drawn)) for one in buffer.rounds)
+        if waiting:
+            logger.info("%d prompts have been drawn and not trained on. They wait in the checkpoint.", waiting)
+        optimizers = [optimizer for learner in self.roles.learners for optimizer in learner.optimizers.values()]
+        if waiting and not any(optimizer.updates for optimizer in optimizers):
+            logger.warning("The run has made no update. Raise train.steps or rollout.partial_tokens.")
 
     def close(self) -> None:
         self._schedule.close()

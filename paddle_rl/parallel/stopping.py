@@ -58,7 +58,8 @@ class Signals:
     """Inside this context, Ctrl-C and SIGTERM are only noted. A second Ctrl-C does not wait."""
 
     def __init__(self) -> None:
-        self.received = 0
+        self.received = 0  # may also be set for a signal that another rank has had
+        self._own = 0
         self._previous: dict[int, Any] = {}
 
     def __enter__(self) -> "Signals":
@@ -71,9 +72,9 @@ class Signals:
             signal.signal(number, handler or signal.SIG_DFL)
 
     def _note(self, number: int, frame: FrameType | None) -> None:
-        if self.received == number == signal.SIGINT:
+        if self._own == number == signal.SIGINT:
             raise KeyboardInterrupt
-        self.received = number
+        self.received = self._own = number
         # From a thread of its own: the interrupted code may hold the display's lock.
         message = "Stopping after a checkpoint. Ctrl-C again leaves without one."
         threading.Thread(target=logger.warning, args=(message,), daemon=True).start()

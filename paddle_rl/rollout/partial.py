@@ -6,6 +6,7 @@ from collections.abc import Callable, Sequence
 from paddle_rl.algorithms.collection import has_signal
 from paddle_rl.algorithms.groups import grouped
 from paddle_rl.config.schema import Config
+from paddle_rl.parallel.stopping import AgreedStop
 from paddle_rl.parallel.transfer import Arrays
 from paddle_rl.parallel.world import Mesh
 from paddle_rl.records import EpisodeSummary, Prompt
@@ -55,7 +56,11 @@ class PartialRollout:
         admitted = self._admit(number, take(config.rollout.prompts_per_step + self.open_work.replacements))
 
         self._episodes.allow(config.rollout.partial_tokens or config.max_episode_tokens, version)
-        judged = self._rollout.play(self._episodes, self._own_requests(admitted), self._sampling, scorer)
+        try:
+            judged = self._rollout.play(self._episodes, self._own_requests(admitted), self._sampling, scorer)
+        except AgreedStop:
+            self.close()  # an evaluation may follow, and needs the slots that they hold
+            raise
         exchange = EpisodeExchange(world)
         drawn = self._rollout.score(judged, self._prompts, scorer, exchange, training=True, step=number)
 

@@ -204,16 +204,17 @@ def _check(inputs: Inputs, history: History, checkpoint: Checkpoint | None, worl
 
     finished = is_finished(progress, inputs)
     describes_run = True
+    buffer_from = buffer_to_continue(checkpoint, config, identity, same_run=same_run)
     if checkpoint and config.takes_steps:
         describes_run = report_changes(checkpoint, config, finished=finished)
         if not finished:
-            _warn_of_changed_code(progress, code, inputs.steps)
+            _warn_of_changed_code(progress, code, inputs.steps, has_buffer=buffer_from is not None)
     return _CheckedRun(
         inputs=inputs,
         history=history,
         checkpoint=checkpoint,
         resumed_step=progress.step if same_run else None,
-        buffer_from=buffer_to_continue(checkpoint, config, identity, same_run=same_run),
+        buffer_from=buffer_from,
         progress=progress,
         plan=plan,
         layout=layout,
@@ -302,11 +303,12 @@ def _warn_of_missing_steps(checked: _CheckedRun, monitor: Monitor) -> None:
     monitor.warn_of_missing_steps(last_recorded, branched=checked.inputs.config.resume_from is not None)
 
 
-def _warn_of_changed_code(progress: Progress, code: dict[str, str], total_steps: int) -> None:
+def _warn_of_changed_code(progress: Progress, code: dict[str, str], total_steps: int, *, has_buffer: bool) -> None:
     names = ", ".join(progress.changed_code(code))
     if names:
         first = min(progress.step + 1, total_steps)
-        logger.warning("Your code has changed (%s). Step %d is the first to run with it.", names, first)
+        ahead = " Rounds that were generated ahead keep their scores." if has_buffer else ""
+        logger.warning("Your code has changed (%s). Step %d is the first to run with it.%s", names, first, ahead)
 
 
 def _check_preset(algorithm: AlgorithmConfig) -> None:

@@ -20,10 +20,6 @@ def _size(episode: EpisodeSummary) -> ItemSize:
     return ItemSize(episode.group, len(episode.prompt.token_ids), episode.length - 1)
 
 
-def first_group(episodes: Sequence[EpisodeSummary]) -> list[EpisodeSummary]:
-    return [episode for episode in episodes if episode.group == episodes[0].group]
-
-
 def token_outputs(
     role: Role,
     exchange: EpisodeExchange,

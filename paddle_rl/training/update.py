@@ -16,7 +16,7 @@ from paddle_rl.rollout.exchange import EpisodeExchange
 from paddle_rl.training.agreement import check_agreement
 from paddle_rl.training.learner import Learner
 from paddle_rl.training.optimizers import learning_rate
-from paddle_rl.training.passes import first_group, own_episodes, token_outputs
+from paddle_rl.training.passes import own_episodes, token_outputs
 from paddle_rl.training.role import by_member
 from paddle_rl.training.roles import Roles
 
@@ -60,7 +60,7 @@ class Update:
             )
             self._recompute_logprobs(list(later))
         else:
-            self._recompute_logprobs(first_group([episode for episode in drawn if episode.length]))
+            self._recompute_logprobs(_first_group([episode for episode in drawn if episode.length]))
         if mini_batches:
             self._train(mini_batches)
         return self._summary()
@@ -87,7 +87,7 @@ class Update:
 
     def _with_gradient(self, batch: Sequence[EpisodeSummary]) -> list[EpisodeSummary]:
         """If there is none, one group is run all the same: the optimiser steps with its zero gradient."""
-        return [episode for episode in batch if self._algorithm.has_gradient(episode)] or first_group(batch)
+        return [episode for episode in batch if self._algorithm.has_gradient(episode)] or _first_group(batch)
 
     def _recompute_logprobs(self, episodes: Sequence[EpisodeSummary]) -> None:
         if not episodes:
@@ -149,3 +149,7 @@ class Update:
         metrics = {"grad_norm": 0.0, "lr": 0.0, **self._metrics, **self._algorithm.summarise(self._sums)}
         metrics |= {f"{_METRIC_PREFIX[name]}grad_norm": fmean(norms) for name, norms in self._norms.items()}
         return metrics | {f"{_METRIC_PREFIX[name]}lr": rate for name, rate in self._rates.items()}
+
+
+def _first_group(episodes: Sequence[EpisodeSummary]) -> list[EpisodeSummary]:
+    return [episode for episode in episodes if episode.group == episodes[0].group]

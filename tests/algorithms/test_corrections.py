@@ -86,11 +86,12 @@ def test_by_default_no_loss_follows_a_token_that_the_policy_has_left_far_behind(
     assert not gradients.any() and metrics["importance/masked"] == 1
 
 
-def test_a_kl_term_that_is_weighted_by_the_ratio_gets_the_correction_too():
+@pytest.mark.parametrize("settings", [{"correction": "decoupled"}, {"loss": "dppo", "dppo_coef": 0}], ids=str)
+def test_a_kl_term_that_is_weighted_by_the_ratio_gets_the_correction_too(settings):
     episodes, current = stale_episodes()
     for one in episodes:
         one.advantages = np.zeros(len(one.sample))
-    subject = algorithm(kl_coef=1, kl_estimator="k1", correction="decoupled")
+    subject = algorithm(kl_coef=1, kl_estimator="k1", **settings)
     terms = [
         ((own[0] - one.reference_logprobs) * np.exp(own[0] - one.sample.logprobs))[one.sample.train_mask]
         for one, own in zip(episodes, current, strict=True)

@@ -38,7 +38,7 @@ def alone(config):
     return train(config | {"output_dir": config["output_dir"] + "-alone", "parallel": {}})
 
 
-@pytest.mark.parametrize("generating", [1, slow(2)])
+@pytest.mark.parametrize("generating", [1, rare(2)])
 def test_every_schedule_equals_one_process(generating, tmp_path, model):
     configs = every_schedule(tmp_path, model, parallel={"rollout_ranks": generating})
     for config, run in zip(configs, train_on_ranks(1 + generating, *configs), strict=True):
@@ -46,7 +46,7 @@ def test_every_schedule_equals_one_process(generating, tmp_path, model):
         assert all(row["time/trainer_idle"] > 0 < row["time/generator_idle"] for row in steps(run))
 
 
-@pytest.mark.slow
+@pytest.mark.exhaustive
 def test_delays_on_either_side_change_no_bit(tmp_path, model):
     runs = {}
     for side in "none", "reward", "loss":
@@ -62,9 +62,9 @@ def test_delays_on_either_side_change_no_bit(tmp_path, model):
 @pytest.mark.parametrize(
     ("ranks", "parallel"),
     [
-        slow(4, {"tensor": 2, "sequence": True, "rollout_ranks": 2, "rollout_tensor": 1, "bucket_mb": 0.004}),
+        rare(4, {"tensor": 2, "sequence": True, "rollout_ranks": 2, "rollout_tensor": 1, "bucket_mb": 0.004}),
         slow(4, {"pipeline": 2, "rollout_ranks": 2, "rollout_tensor": 2, "offload": EVERYTHING}),
-        slow(3, sharded(3, rollout_ranks=1)),
+        rare(3, sharded(3, rollout_ranks=1)),
         rare(3, sharded(2, rollout_ranks=1, offload=EVERYTHING)),
         rare(5, {"rollout_ranks": 3}),
         rare(6, {"tensor": 2, "rollout_ranks": 4}),
@@ -123,7 +123,7 @@ def test_stages_and_a_curriculum_work_across_the_split(tmp_path, model):
 
 @pytest.mark.parametrize(
     ("place", "action", "status", "ranks_after"),
-    [("reward", "fail", 3, 1), slow("reward", "SIGTERM", 143, 2), slow("loss", "SIGTERM", 143, 3)],
+    [("reward", "fail", 3, 1), rare("reward", "SIGTERM", 143, 3), slow("loss", "SIGTERM", 143, 2)],
 )
 def test_a_stop_in_the_middle_of_a_round_keeps_the_step_and_the_older_weights(
     place, action, status, ranks_after, tmp_path, model
@@ -148,8 +148,8 @@ def test_a_stop_in_the_middle_of_a_round_keeps_the_step_and_the_older_weights(
     assert not list(run.glob(".draft*"))
 
 
-@pytest.mark.slow
-@pytest.mark.parametrize("parallel", [{}, sharded(3), {"tensor": 2, "offload": EVERYTHING}], ids=str)
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("parallel", [{}, sharded(2), sharded(3), {"tensor": 2, "offload": EVERYTHING}], ids=str)
 def test_older_weights_serve_under_any_layout(parallel, tmp_path, model):
     config = job(tmp_path / "run", model, parallel={"rollout_ranks": 2, "rollout_tensor": 2})
     status, output = launch(3, config, AHEAD_AT_reward=11, AHEAD_DO="fail")

@@ -12,7 +12,7 @@ import pytest
 
 from paddle_rl import RunStopped, UserError
 from tests.support.ahead import assert_accounted, job, last_checkpoint, python_reward, saved_buffer, steps
-from tests.support.layouts import slow
+from tests.support.layouts import rare, slow
 from tests.support.players import agent_job, ours
 from tests.support.runs import (
     ROOT,
@@ -49,7 +49,7 @@ def test_a_run_that_stops_after_every_step_equals_the_unbroken_one(kind, tmp_pat
     assert "start again" not in (run / "train.log").read_text()
 
 
-@pytest.mark.slow
+@pytest.mark.exhaustive
 def test_a_kill_at_any_file_operation_loses_nothing(tmp_path, model):
     config = job_of("reply", tmp_path / "unbroken", model)
     expected = train(config)
@@ -62,7 +62,7 @@ def test_a_kill_at_any_file_operation_loses_nothing(tmp_path, model):
         assert_accounted(run)
 
 
-@pytest.mark.parametrize("kind", [slow("reply"), slow("environment")])
+@pytest.mark.parametrize("kind", [rare("reply"), slow("environment")])
 def test_a_job_with_a_generating_rank_that_is_killed_at_random_moments(kind, tmp_path, model):
     config = job_of(kind, tmp_path / "run", model, parallel={"rollout_ranks": 1}, train={"steps": 16})
     (expected,) = train_on_ranks(2, config | {"output_dir": str(tmp_path / "unbroken")})

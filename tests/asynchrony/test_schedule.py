@@ -1,20 +1,28 @@
 """Which weights draw which token, and which step trains on it."""
 
+import signal
+import time
 from collections import Counter
+from dataclasses import replace
 
 import numpy as np
 import pytest
 
 from paddle_rl import RunStopped, UserError, load_config
+from paddle_rl.agents import endpoint
 from paddle_rl.engine import engine
+from paddle_rl.parallel.ranks import SingleRank
+from paddle_rl.parallel.stopping import Signals
 from paddle_rl.run.export import export_checkpoint
+from paddle_rl.training.agreement import check_agreement
 from paddle_rl.weights.checkpoint import Checkpoint
+from tests.algorithms.episodes import episode
 from tests.support import ahead
 from tests.support.agents import write_calling_model
 from tests.support.ahead import SCHEDULES, assert_accounted, job, python_reward, saved_buffer, steps
 from tests.support.numpy_model import NumpyModel
-from tests.support.players import agent_job
-from tests.support.runs import assert_equivalent_runs, read_rows, train
+from tests.support.players import CLIENT, agent_job
+from tests.support.runs import assert_equivalent_runs, assert_identical_runs, read_rows, train
 
 STILL = {"lr": 1e-30}  # the weights stay as they are
 
@@ -155,6 +163,52 @@ def test_a_program_whose_calls_overlap_keeps_to_the_budget_and_is_told_what_it_l
     assert rows and {row["turns"] for row in rows} == {4}
     assert max(max(row["tokens_by_version"].values()) for row in rows) == 5
     assert (run / "train.log").read_text().count("cannot be repeated exactly") == 1
+
+
+def impatient(base_url, seed):
+    client = CLIENT.with_options(base_url=base_url, timeout=2, max_retries=0)
+    messages = [{"role": "user", "content": "1"}]
+    if seed % 2:
+        chunks = client.chat.completions.create(model="any", messages=messages, stream=True)
+        return len("".join(chunk.choices[0].delta.content or "" for chunk in chunks if chunk.choices))
+    return len(client.chat.completions.create(model="any", messages=messages).choices[0].message.content)
+
+
+@pytest.mark.slow
+def test_a_paused_program_outlasts_its_clients_time_out(tmp_path, model, monkeypatch):
+    monkeypatch.setattr(endpoint, "KEEP_ALIVE_SECONDS", 0.05)
+
+    def run(name, pause):
+        changes = {"agent": {"program": impatient, "retries": 0}, "rollout": {"partial_tokens": 2}, "rewards": []}
+        wait = [lambda step, _: time.sleep(pause * (step == 1))]
+        return train(agent_job(tmp_path / name, model, "program", **changes), callbacks=wait)
+
+    assert_identical_runs(run("slow", 3), run("quick", 0))
+
+
+def test_a_run_that_ends_before_any_group_does_says_so(tmp_path, model):
+    log = train(job(tmp_path / "run", model, rollout={"min_new_tokens": 10}, train={"steps": 2})) / "train.log"
+    assert "12 prompts have been drawn and not trained on" in log.read_text() and "no update" in log.read_text()
+
+
+def test_a_mean_gap_does_not_rest_on_one_fresh_token(tmp_path):
+    config, one = load_config(job(tmp_path, "model")), episode(1.0, length=40)
+
+    def check(versions):
+        one.sample = replace(one.sample, versions=np.array(versions))
+        return check_agreement({one: one.sample.logprobs - 0.5}, config, "bfloat16", SingleRank(), version=1)
+
+    assert check([0] * 39 + [1]) == 0.5
+    with pytest.raises(RunStopped, match="mean gap"):
+        check([0] * 20 + [1] * 20)
+
+
+def test_a_signal_that_was_passed_on_does_not_make_the_next_a_second_ctrl_c():
+    with Signals() as signals:
+        signals.received = signal.SIGINT
+        signal.raise_signal(signal.SIGINT)
+        with pytest.raises(KeyboardInterrupt):
+            signal.raise_signal(signal.SIGINT)
 
 
 SERVER = {"type": "vllm", "url": "http://127.0.0.1:1"}

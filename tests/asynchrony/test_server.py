@@ -4,7 +4,8 @@ import pytest
 
 from paddle_rl import RunStopped, UserError
 from tests.support.ahead import job, last_checkpoint, saved_buffer, steps
-from tests.support.layouts import sharded, slow
+from tests.support.layouts import rare, sharded, slow
+from tests.support.numpy_model import NumpyModel
 from tests.support.players import agent_job
 from tests.support.runs import (
     assert_equivalent_runs,
@@ -32,6 +33,12 @@ def served(tmp_path, model, server):
         return job(tmp_path / name, model, staleness, partial, **merged(own, changes))
 
     return served
+
+
+def is_of_a_round(server):
+    """Whether the latest request is neither a probe's nor an evaluation's."""
+    body = server.requests[-1][1]
+    return body["temperature"] > 0 and len(body["prompt"]) < 100
 
 
 def at_step(wanted, action):
@@ -71,8 +78,7 @@ def test_the_server_gets_the_model_that_is_trained(kind, served, server, model, 
     assert rows[-1]["importance/log_ratio"] > 1e-4, "the weights have moved"
 
 
-@pytest.mark.slow
-@pytest.mark.parametrize("parallel", [{"tensor": 2}, {"pipeline": 2}, sharded(3)], ids=str)
+@pytest.mark.parametrize("parallel", [slow({"tensor": 2}), rare({"pipeline": 2}), rare(sharded(3))], ids=str)
 def test_several_trainers_equal_one(parallel, served, model, tmp_path):
     rewards = [{"type": "model", "path": str(write_tiny_model(tmp_path / "reward", seed=2, classifier=True))}]
 
@@ -150,7 +156,7 @@ def test_a_server_that_dies_during_an_update_costs_nothing(served, server, tmp_p
 
     def die_after_the_third_probe(_):
         reloads = sum(route == "/collective_rpc" for route, _ in server.requests)
-        if reloads == 3 and len(server.requests[-1][1]["prompt"]) < 100:
+        if reloads == 3 and is_of_a_round(server):
             server.faults.add("dead")
 
     server.spoil = die_after_the_third_probe
@@ -159,6 +165,29 @@ def test_a_server_that_dies_during_an_update_costs_nothing(served, server, tmp_p
     assert saved_buffer(tmp_path / "run")["older_weights"] == {"version": 2, "last_round": 4}
     server.spoil, server.faults = lambda choice: None, set()
     assert_identical_runs(train(served(partial=3)), expected)
+
+
+def test_a_server_whose_weights_change_in_the_middle_of_a_round_is_caught(served, server, model, tmp_path):
+    def restart_with_the_base_model(_):
+        if sum(route == "/collective_rpc" for route, _ in server.requests) == 3 and is_of_a_round(server):
+            server.cached_model = NumpyModel(model)
+
+    server.spoil = restart_with_the_base_model
+    with pytest.raises(RunStopped, match="weights changed while it generated"):
+        train(served() | {"optimizer": {"lr": 0.02}})
+    assert saved_buffer(tmp_path / "run")["rounds"] == [], "nothing of that round is kept"
+
+
+def test_an_evaluation_after_a_failed_round_is_not_blocked_by_its_episodes(served, server, model, tmp_path):
+    def spoil_one_reply(choice):
+        if sum(route == "/collective_rpc" for route, _ in server.requests) == 2 and is_of_a_round(server):
+            choice["token_ids"], server.spoil = None, lambda choice: None
+
+    server.spoil = spoil_one_reply
+    changes = {"agent": {"concurrency": 2}, "data": {"eval": [{"prompt": "Hm"}]}, "train": {"eval_every": 2}}
+    with pytest.raises(RunStopped, match="without token ids"):
+        train(agent_job(tmp_path / "run", model, "environment", rollout=served(partial=3)["rollout"], **changes))
+    assert last_checkpoint(tmp_path / "run").name == "step-2" and "eval/mean" in steps(tmp_path / "run")[-1]
 
 
 def test_an_absent_server_is_reported_before_any_model_is_loaded(served, tmp_path):

@@ -55,7 +55,7 @@ def test_both_sides_of_a_split_are_planned_and_longer_responses_get_more_generat
         assert status == 0, output
         return output, re.search(r"best split is (parallel.rollout_ranks=(\d).*?), where", output)
 
-    output, short = planned("rollout.max_new_tokens=64")
+    output, short = planned("rollout.max_new_tokens=64", "actor.recompute=true")
     training, generating = output.split("Memory per generating rank")
     billion = 7.62e9 / 2**30
     assert update_gib(training) == pytest.approx((8 + 12 / 4) * billion + 4, rel=0.08) and "rollout  " not in training

@@ -2,10 +2,10 @@
 
 from paddle_rl.rollout.buffer import Buffer, Round
 from paddle_rl.rollout.exchange import EpisodeExchange
-from paddle_rl.training.agreement import check_agreement
+from paddle_rl.training.agreement import check_agreement, fresh_tokens
 from paddle_rl.training.generation.base import Generation, GenerationContext
 from paddle_rl.training.generation.producer import Producer
-from paddle_rl.training.passes import first_group, token_outputs
+from paddle_rl.training.passes import token_outputs
 
 
 class Colocated(Generation):
@@ -22,9 +22,12 @@ class Colocated(Generation):
         return made
 
     def _check(self, made: Round, version: int) -> None:
-        """Compare one group with the trainer now. By the time that it is trained on, the weights have moved."""
+        """Compare a group's worth of episodes with the trainer now. By their own step, the weights have moved."""
         exchange = EpisodeExchange(self.world)
-        episodes = first_group([episode for episode in made.into(exchange) if episode.length])
+        drawn = made.into(exchange)
+        own = [(-int(fresh_tokens(sample, version).sum()), place) for place, sample in made.samples.items()]
+        freshest = sorted(one for share in self.world.gather(own) for one in share if one[0])
+        episodes = [drawn[place] for _, place in freshest[: self.config.rollout.samples_per_prompt]]
         if episodes:
             with self.phases("old_policy"):
                 logprobs = token_outputs(self.actor, exchange, episodes, "logprobs", self.config.rollout.temperature)

@@ -19,10 +19,6 @@ TRANSFERRING = "transferring weights to the generating ranks"
 
 class OnRanks(Remote):
     probe_prompt_tokens = 80
-    causes_of_disagreement = (
-        "A faulty link to the generating ranks, a faulty kernel or failing hardware can cause this: try again with "
-        "PADDLE_RL_KERNELS=portable or dtype=float32."
-    )
 
     def __init__(self, context: GenerationContext, sides: Sides) -> None:
         """Waits until the generating ranks have loaded their models."""

@@ -16,7 +16,7 @@ import numpy as np
 from paddle_rl.config.rewards import ModelRewardConfig
 from paddle_rl.config.rollout import ServerConfig
 from paddle_rl.config.schema import Config
-from paddle_rl.engine.vllm import HOW_TO_START, VLLMServer
+from paddle_rl.engine.vllm import VLLMServer
 from paddle_rl.errors import RunStopped, UserError
 from paddle_rl.models.paddlenlp.folder import PaddleNLPSpec
 from paddle_rl.models.starting_weights import RoundedWeights, StartingWeights
@@ -67,10 +67,6 @@ class OnServer(Remote):
     """To overlap, a thread of rank 0 plays all episodes. Reward models need the devices, and rule that out."""
 
     probe_prompt_tokens = 144  # more than a block of the prefix cache, so that one which outlived a reload shows
-    causes_of_disagreement = (
-        "The server's reload of the weights may be incomplete, as with tied embeddings on some builds, its prefix "
-        f"cache may be stale, or its log-probabilities may precede the temperature. {HOW_TO_START}, in the run's dtype."
-    )
 
     def __init__(self, context: GenerationContext, config: ServerConfig) -> None:
         super().__init__(context)

@@ -97,8 +97,16 @@ class Producer:
         """A few tokens from every replica, with their log-probabilities, for the trainer to compare with its own."""
         room = (self._rollout.max_positions or prompt_tokens + PROBE_TOKENS) - PROBE_TOKENS
         prompt = Prompt(np.resize(self._first_prompt.token_ids, min(prompt_tokens, room)))
-        request = GroupRequest(prompt, self._mesh.rollout_replica, range(PROBE_SAMPLES), (self._config.seed,))
-        samples = self._rollout.probe(request, Sampling(PROBE_TOKENS, temperature=temperature))
+        return self._probe(prompt, PROBE_SAMPLES, Sampling(PROBE_TOKENS, temperature=temperature))
+
+    def greedy_probe(self) -> dict[str, Any]:
+        """The same for one greedy response. Unchanged weights give it again."""
+        tokens = min(self._config.rollout.max_new_tokens, 2 * PROBE_TOKENS)
+        return self._probe(self._first_prompt, 1, Sampling(tokens, greedy=True))
+
+    def _probe(self, prompt: Prompt, count: int, sampling: Sampling) -> dict[str, Any]:
+        request = GroupRequest(prompt, self._mesh.rollout_replica, range(count), (self._config.seed,))
+        samples = self._rollout.probe(request, sampling)
         shares = self.world.gather([[one.token_ids.tolist(), one.logprobs.tolist()] for one in samples])
         return {"prompt": prompt.token_ids.tolist(), "responses": [one for share in shares for one in share]}
 

@@ -11,7 +11,7 @@ from paddle_rl.errors import PaddleRLError
 from paddle_rl.parallel.stopping import AgreedStop, agreed_stop
 from paddle_rl.parallel.transfer import Arrays
 from paddle_rl.rollout.buffer import Buffer, Round
-from paddle_rl.training.agreement import check_probe
+from paddle_rl.training.agreement import check_probe, check_unchanged
 from paddle_rl.training.generation.base import Generation, GenerationContext
 from paddle_rl.training.generation.producer import Producer
 
@@ -31,7 +31,12 @@ def carry_out(producer: Producer, kind: str, details: Mapping[str, Any]) -> Repl
         if kind == "evaluate":
             evaluated = producer.evaluate(**details)
             return Reply({"round": evaluated.to_json()}, evaluated.to_arrays())
+        config = producer.inputs.config
+        # A server is not ours alone, and the update can vouch only for fresh tokens.
+        before = producer.greedy_probe() if config.rollout.server and config.rollout.is_asynchronous else None
         made = producer.rounds(range(*details["numbers"]), details["version"])
+        if before:
+            check_unchanged(before, producer.greedy_probe(), config, details["dtype"])
         return Reply({"buffer": made.to_json(), "state": producer.inputs.generation_state()}, made.to_arrays())
     except PaddleRLError as error:
         if producer.world.ranks > 1 and not isinstance(error, AgreedStop):
@@ -42,7 +47,6 @@ def carry_out(producer: Producer, kind: str, details: Mapping[str, Any]) -> Repl
 class Remote(Generation):
     overlaps = True  # whether `start` returns before the rounds have ended
     probe_prompt_tokens: int
-    causes_of_disagreement: str
 
     def __init__(self, context: GenerationContext) -> None:
         super().__init__(context)
@@ -76,7 +80,7 @@ class Remote(Generation):
         self._publish(version)
         self.note_largest("policy/logprob_gap", self._probe_gap)
         self._state_before = self.inputs.generation_state()
-        self._order("rounds", numbers=[numbers.start, numbers.stop], version=version)
+        self._order("rounds", numbers=[numbers.start, numbers.stop], version=version, dtype=self.actor.context.dtype)
 
     def finish(self) -> Buffer:
         """If it raises, the inputs are as they were before `start`."""
@@ -108,7 +112,7 @@ class Remote(Generation):
             for temperature in temperatures:
                 self._order("probe", prompt_tokens=self.probe_prompt_tokens, temperature=temperature)
                 probe = self._receive().common
-                self._probe_gap = check_probe(probe, self.actor, self.config, temperature, self.causes_of_disagreement)
+                self._probe_gap = check_probe(probe, self.actor, self.config, temperature)
         self._version = version
 
     def _probed_temperatures(self, *, is_first: bool) -> Sequence[float]:
