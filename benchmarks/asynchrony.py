@@ -18,7 +18,7 @@ sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
 from tests.support.agents import write_calling_model
 from tests.support.runs import read_rows, run_ranks, settings, train
 
-TOKENS = 48  # at which generating and training take about equally long
+TOKENS = 128  # at which generating and training take about equally long
 
 
 def tail(folder, steps):
@@ -40,13 +40,13 @@ def tail(folder, steps):
 
 def overlap(folder, steps):
     def run(name, staleness, rollout_ranks):
-        rollout = {"samples_per_prompt": 4, "min_new_tokens": TOKENS, "max_new_tokens": TOKENS, "staleness": staleness}
+        rollout = {"prompts_per_step": 2, "samples_per_prompt": 4, "min_new_tokens": TOKENS, "max_new_tokens": TOKENS}
         config = settings(
             folder / name,
             "HuggingFaceTB/SmolLM2-135M-Instruct",
             algorithm={"kl_coef": 0},
             data={"train": "task:word_problems"},
-            rollout=rollout,
+            rollout=rollout | {"staleness": staleness},
             optimizer={"lr": 1e-6},
             train={"steps": steps, "save_optimizer": False},
             parallel={"rollout_ranks": rollout_ranks},

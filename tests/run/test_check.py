@@ -59,7 +59,7 @@ def test_both_sides_of_a_split_are_planned_and_longer_responses_get_more_generat
     training, generating = output.split("Memory per generating rank")
     billion = 7.62e9 / 2**30
     assert update_gib(training) == pytest.approx((8 + 12 / 4) * billion + 4, rel=0.08) and "rollout  " not in training
-    assert float(re.search(r"rollout +([\d.]+) GiB", generating)[1]) == pytest.approx(2 * billion + 2, rel=0.05)
+    assert float(re.search(r"rollout +([\d.]+) GiB", generating)[1]) == pytest.approx(2 * billion + 3, rel=0.05)
     long = planned("rollout.max_new_tokens=16384", "actor.recompute=true")[1]
     assert int(short[2]) < int(long[2])
     planned("rollout.max_new_tokens=16384", "actor.recompute=true", *long[1].split())

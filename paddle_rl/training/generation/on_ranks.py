@@ -6,6 +6,7 @@ from typing import Any
 
 import safetensors.numpy
 
+from paddle_rl.device import current_device
 from paddle_rl.parallel.reshard import ReshardController
 from paddle_rl.parallel.sides import Sides
 from paddle_rl.training.generation.base import GenerationContext
@@ -18,12 +19,11 @@ TRANSFERRING = "transferring weights to the generating ranks"
 
 
 class OnRanks(Remote):
-    probe_prompt_tokens = 80
-
     def __init__(self, context: GenerationContext, sides: Sides) -> None:
         """Waits until the generating ranks have loaded their models."""
         super().__init__(context)
         self._sides, actor = sides, self.actor
+        self.probe_prompt_tokens = 72 if current_device().is_accelerator else 24  # more than a block of the cache
         plan = reshard_plan(actor.plan.spec, actor.mesh.layout, self.config.parallel, actor.context.dtype)
         self._controller = ReshardController(plan, sides.job, actor.shards, {}, {})
         self._receive()

@@ -19,7 +19,8 @@ from paddle_rl.rollout.partial import PartialRollout, plays
 from paddle_rl.rollout.pausing import PausingEpisodes
 from paddle_rl.training.inputs import Inputs
 
-PROBE_SAMPLES, PROBE_TOKENS = 4, 8
+PROBE_SAMPLES, PROBE_TOKENS = 8, 4
+GREEDY_PROBE_TOKENS = 16
 
 
 class Producer:
@@ -101,7 +102,7 @@ class Producer:
 
     def greedy_probe(self) -> dict[str, Any]:
         """The same for one greedy response. Unchanged weights give it again."""
-        tokens = min(self._config.rollout.max_new_tokens, 2 * PROBE_TOKENS)
+        tokens = min(self._config.rollout.max_new_tokens, GREEDY_PROBE_TOKENS)
         return self._probe(self._first_prompt, 1, Sampling(tokens, greedy=True))
 
     def _probe(self, prompt: Prompt, count: int, sampling: Sampling) -> dict[str, Any]:
