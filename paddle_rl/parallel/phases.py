@@ -29,7 +29,6 @@ REMEDIES = {
     "old_policy": _SMALLER_PASS,
     "update": f"{_SMALLER_PASS} or set actor.recompute=true",
     "save": _SMALLER_MODEL,
-    "wait": "Lower rollout.max_sequences or rollout.kv_cache_tokens",
 }
 
 

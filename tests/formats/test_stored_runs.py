@@ -25,7 +25,16 @@ def test_a_stored_run_exports_and_continues(version, tmp_path, monkeypatch):
     assert main(["train", "run/config.yaml", "train.steps=4", "output_dir=unbroken"]) == 0
     assert "Continuing from" in Path("run/train.log").read_text()
     assert "damaged" not in Path("run/train.log").read_text()
-    assert_equivalent_runs("run", "unbroken", "model")
+    assert_equivalent_runs("run", "unbroken", "model", stored_steps=2)
+
+
+def test_a_stored_buffer_with_a_round_and_open_episodes_continues(tmp_path, monkeypatch):
+    monkeypatch.chdir(shutil.copytree(Path(__file__).parent / "v2-buffer", tmp_path / "buffer"))
+    shutil.copytree(Path(__file__).parent / "v2" / "model", "model")
+    assert main(["train", "run/config.yaml", "train.steps=5"]) == 0
+    assert main(["train", "run/config.yaml", "train.steps=5", "output_dir=unbroken"]) == 0
+    assert not re.search("damaged|start again", Path("run/train.log").read_text())
+    assert_equivalent_runs("run", "unbroken", "model", stored_steps=2)
 
 
 def test_a_stored_pipeline_of_every_method_continues(tmp_path, monkeypatch, capsys):

@@ -129,13 +129,16 @@ def assert_identical_runs(run, expected):
 SENSITIVE_OPTIMIZER = {"lr": 0.02, "eps": 1e-2, "max_grad_norm": 0.02, "weight_decay": 0.01}
 
 
-def assert_equivalent_runs(run, expected, start):
-    """The same samples, and gradient norms and weight changes (from the model in `start`) equal up to rounding."""
+def assert_equivalent_runs(run, expected, start, stored_steps=-1):
+    """The same samples, and gradient norms and weight changes (from the model in `start`) equal up to rounding.
+
+    An earlier release wrote the first `stored_steps` of `run`, and knew fewer metrics.
+    """
     ours, theirs = read_rows(run, "samples.jsonl"), read_rows(expected, "samples.jsonl")
     assert [row["response"] for row in ours] == [row["response"] for row in theirs]
     np.testing.assert_allclose([row["reward"] for row in ours], [row["reward"] for row in theirs], atol=1e-4)
     for row, wanted in zip(read_metrics(run), read_metrics(expected), strict=True):
-        assert row.keys() == wanted.keys()
+        assert row.keys() <= wanted.keys() if row["step"] <= stored_steps else row.keys() == wanted.keys()
         for key in row.keys() - {"policy/logprob_gap"}:
             slack = 0 if key.endswith("grad_norm") else 1e-4
             np.testing.assert_allclose(row[key], wanted[key], rtol=1e-4, atol=slack, err_msg=key)

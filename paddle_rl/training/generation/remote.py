@@ -84,6 +84,7 @@ class Remote(Generation):
 
     def finish(self) -> Buffer:
         """If it raises, the inputs are as they were before `start`."""
+        self.phases.on_phase("rollout")
         began = time.perf_counter()
         try:
             common, share = self._receive()
@@ -124,7 +125,7 @@ class Remote(Generation):
 
     def _receive(self) -> Reply:
         signals, is_interrupted = self.context.signals, False
-        with self.phases("wait", measured=False):
+        with self.world.watchdog.watching("waiting for generation"):
             while (reply := self._poll(_POLL_SECONDS)) is None:
                 if signals.received and not is_interrupted:
                     self._interrupt(signals.received)
