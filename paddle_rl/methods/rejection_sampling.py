@@ -13,7 +13,6 @@ from paddle_rl.monitoring.files import StepFile, read_rows, to_line
 from paddle_rl.parallel.stopping import agreeing
 from paddle_rl.records import Episode, EpisodeSummary, Prompt
 from paddle_rl.rollout.exchange import EpisodeExchange
-from paddle_rl.training.generation import Colocated
 from paddle_rl.weights.checksums import digest
 
 logger = logging.getLogger(__name__)
@@ -31,22 +30,20 @@ class RejectionSampling(Generating):
 
     def step(self, step: int) -> dict[str, float]:
         exchange, config = EpisodeExchange(self.world), self.config.rollout
-        assert isinstance(self.generation, Colocated)
-        rollout = self.generation.producer.step_rollout(step, exchange)
-        groups = rollout.new_groups(config.prompts_per_step)
-        drawn = rollout.draw(dict.fromkeys(groups, range(config.samples_per_prompt)))
+        (own_round,) = self.generation.rounds(range(step, step + 1), step - 1).rounds
+        drawn = own_round.into(exchange)
 
         chosen = self._choose(drawn, exchange)
         rows = [self._row(step, episode) for episode in exchange.fetch(chosen, [0])]
         with agreeing(self.world):
-            self.inputs.prompts.train.observe(drawn)
             if self._file:
                 self._file.append(rows)
                 self._tally = _tally(rows, self._tally)
 
         answered = len({episode.group for episode in chosen})
         metrics = {"selection/kept": len(chosen), "selection/prompts": answered / config.prompts_per_step}
-        return self.record_samples(step, drawn, exchange) | metrics | {"tokens/generated": rollout.tokens}
+        metrics["tokens/generated"] = own_round.metrics["tokens/generated"]
+        return self.record_samples(step, drawn, exchange) | metrics
 
     def evaluate(self, step: int, name: str, prompts: Sequence[Prompt]) -> dict[str, float]:
         """`holdout` only keeps rows out here: the model does not change."""

@@ -1,12 +1,11 @@
 """A job split in two: its first ranks train, and the others generate."""
 
 import json
-from collections.abc import Sequence
 from typing import Any
 
 import paddle.distributed as dist
 
-from paddle_rl.parallel.world import Mesh, World, open_communicator
+from paddle_rl.parallel.world import Mesh, World, open_communicator, own_group
 
 
 class Sides:
@@ -20,18 +19,14 @@ class Sides:
         job.barrier()  # groups are made with a time-out
         with job.watchdog.watching("making the groups of the two sides"):
             open_communicator(None)
-            group = self._own_group([self.trainers, self.generators])
+            group = own_group(job.rank, [self.trainers, self.generators])
             starts = self.generators[::rollout_tensor]
-            self._tensor_group = self._own_group([range(start, start + rollout_tensor) for start in starts])
+            self._tensor_group = own_group(job.rank, [range(start, start + rollout_tensor) for start in starts])
+            for made in group, self._tensor_group:
+                if made is not None:
+                    open_communicator(made)
         self.world = job.part(self.generators if self.generates else self.trainers, group)
         Mesh._fleet_layout = None  # the same layout may have taken up a whole job
-
-    def _own_group(self, partition: Sequence[range]) -> Any:
-        groups = [(ranks, dist.new_group(list(ranks))) for ranks in partition if len(ranks) > 1]
-        own = next((group for ranks, group in groups if self.job.rank in ranks), None)
-        if own is not None:
-            open_communicator(own)
-        return own
 
     def generating_mesh(self) -> Mesh:
         return Mesh.for_generation(self.world, self._tensor, self._tensor_group)

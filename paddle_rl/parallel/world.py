@@ -113,6 +113,12 @@ def _all_gather(values: np.ndarray, group: Any) -> list[np.ndarray]:
     return [part.numpy() for part in parts]
 
 
+def own_group(rank: int, partition: Iterable[Sequence[int]]) -> Any:
+    """Collective: every rank takes part in making each group. Returns that of `rank`, or None if it is alone."""
+    groups = [(ranks, dist.new_group(list(ranks))) for ranks in partition if len(ranks) > 1]
+    return next((group for ranks, group in groups if rank in ranks), None)
+
+
 def open_communicator(group: Any) -> None:
     """Make a group's communicator now. Its buffers lie outside Paddle's pool, which by its first real use is full.
 
@@ -217,19 +223,17 @@ class Mesh:
         if layout.pipeline > 1:
             span = layout.rank_at(0, layout.pipeline - 1, 0, 0)
             firsts = [rank for rank in everyone if layout.place(rank).is_first_stage]
-            self.end_stages = self._own_group([[rank, rank + span] for rank in firsts])
+            self.end_stages = own_group(self.world.rank, [[rank, rank + span] for rank in firsts])
         degree = self.rollout_place.tensor
         if degree == layout.tensor:
             self.rollout = self.tensor
         elif degree > 1:
-            self.rollout = self._own_group([list(everyone[start : start + degree]) for start in everyone[::degree]])
+            self.rollout = own_group(
+                self.world.rank, [everyone[start : start + degree] for start in everyone[::degree]]
+            )
         stages = topology.get_pipe_parallel_group() if layout.pipeline > 1 else None
         if not self.world.is_part:
             open_communicator(None)
         for group in self.data, self.sharding, self.tensor, stages, self.end_stages, self.rollout:
             if group is not None:
                 open_communicator(group)
-
-    def _own_group(self, partition: list[list[int]]) -> Any:
-        groups = [(ranks, dist.new_group(ranks)) for ranks in partition]  # every rank takes part in making each
-        return next((group for ranks, group in groups if self.world.rank in ranks), None)

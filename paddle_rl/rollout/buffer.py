@@ -8,13 +8,12 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
-import safetensors.numpy
 
 from paddle_rl.errors import UserError
-from paddle_rl.parallel.transfer import Arrays
+from paddle_rl.parallel.transfer import Arrays, by_prefix, prefixed, to_bytes
 from paddle_rl.parallel.world import World
 from paddle_rl.records import EpisodeSummary, Prompt, Sample
-from paddle_rl.rollout.encoding import by_prefix, prefixed, sample_arrays, sample_from, summary_fields, summary_from
+from paddle_rl.rollout.encoding import sample_arrays, sample_from, summary_fields, summary_from
 from paddle_rl.rollout.exchange import EpisodeExchange
 from paddle_rl.weights.checkpoint import write_json
 from paddle_rl.weights.settings_file import read_json
@@ -147,10 +146,6 @@ class Buffer:
 
 def _open_work(described: Mapping[str, Any], turns: Arrays) -> OpenWork:
     return OpenWork([OpenGroup(**one) for one in described["open_groups"]], described["replacements"], turns)
-
-
-def to_bytes(arrays: Arrays) -> bytes:
-    return safetensors.numpy.save({name: np.ascontiguousarray(array) for name, array in arrays.items()})
 
 
 def write_buffer(checkpoint: Path, buffer: Buffer, rank: int) -> None:

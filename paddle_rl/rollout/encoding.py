@@ -1,7 +1,6 @@
 """Episodes as JSON and arrays, for other ranks and for checkpoints."""
 
 import json
-from collections import defaultdict
 from collections.abc import Mapping
 from typing import Any
 
@@ -56,16 +55,3 @@ def sample_from(arrays: Arrays, summary: EpisodeSummary) -> Sample:
 
 def json_array(value: Any) -> np.ndarray:
     return np.frombuffer(json.dumps(value, default=str).encode(), np.uint8)
-
-
-def prefixed(prefix: object, arrays: Arrays) -> Arrays:
-    return {f"{prefix}/{name}": array for name, array in arrays.items()}
-
-
-def by_prefix(arrays: Arrays) -> defaultdict[str, Arrays]:
-    """Undoes `prefixed`, for all prefixes at once."""
-    found: defaultdict[str, Arrays] = defaultdict(dict)
-    for key, array in arrays.items():
-        prefix, _, name = key.partition("/")
-        found[prefix][name] = array
-    return found

@@ -7,12 +7,11 @@ from paddle_rl.algorithms.collection import has_signal
 from paddle_rl.algorithms.groups import grouped
 from paddle_rl.config.schema import Config
 from paddle_rl.parallel.stopping import AgreedStop
-from paddle_rl.parallel.transfer import Arrays
+from paddle_rl.parallel.transfer import Arrays, by_prefix, prefixed
 from paddle_rl.parallel.world import Mesh
 from paddle_rl.records import EpisodeSummary, Prompt
 from paddle_rl.rewards import Scorer
 from paddle_rl.rollout.buffer import OpenGroup, OpenWork, PromptOf, Round
-from paddle_rl.rollout.encoding import by_prefix, prefixed
 from paddle_rl.rollout.episodes import Rollout
 from paddle_rl.rollout.exchange import EpisodeExchange
 from paddle_rl.rollout.generator import sampling_of

@@ -64,9 +64,8 @@ class Episodes:
         self._running: set[Key] = set()  # neither ended nor paused
         self._may_ask: set[Key] = set()
         self._round = 0
-        self._drawn: dict[
-            tuple[Key | None, Key], int
-        ] = {}  # in this round, by episode and request; a retry counts once
+        # Tokens in this round, by episode and request, so that a retry counts once.
+        self._drawn: dict[tuple[Key | None, Key], int] = {}
 
     def start(self, requests: Sequence[GroupRequest], sampling: Sampling, on_group: OnGroup) -> None:
         """Returns once each episode has run up to its first wait: single replies are then all queued, in order."""

@@ -20,8 +20,8 @@ from paddle_rl.parallel.reshard import ReshardController
 from paddle_rl.parallel.sides import Sides
 from paddle_rl.parallel.stopping import Signals, agreed_stop
 from paddle_rl.parallel.storage import require_writes_through_views
+from paddle_rl.parallel.transfer import to_bytes
 from paddle_rl.records import Sample
-from paddle_rl.rollout.buffer import to_bytes
 from paddle_rl.run.layout import choose_layout
 from paddle_rl.run.plan import plan_models
 from paddle_rl.training.generation.producer import Producer

@@ -6,7 +6,7 @@ from paddle_rl.training.generation.on_ranks import OnRanks
 from paddle_rl.training.generation.on_server import OnServer
 from paddle_rl.training.generation.schedule import Schedule
 
-__all__ = ["Colocated", "Generation", "GenerationContext", "Schedule", "open_generation"]
+__all__ = ["Generation", "GenerationContext", "Schedule", "open_generation"]
 
 
 def open_generation(context: GenerationContext) -> Generation:

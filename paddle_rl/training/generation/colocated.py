@@ -11,12 +11,12 @@ from paddle_rl.training.passes import token_outputs
 class Colocated(Generation):
     def __init__(self, context: GenerationContext) -> None:
         super().__init__(context)
-        self.producer = Producer(
+        self._producer = Producer(
             self.inputs, context.roles, self.phases, context.signals, context.buffer_from, context.on_tokens
         )
 
     def rounds(self, numbers: range, version: int) -> Buffer:
-        made = self.producer.rounds(numbers, version)
+        made = self._producer.rounds(numbers, version)
         if self.config.rollout.staleness:
             self._check(made.rounds[-1], version)
         return made
@@ -35,7 +35,7 @@ class Colocated(Generation):
             self.note_largest("policy/logprob_gap", gap)
 
     def evaluate(self, step: int, name: str) -> Round:
-        return self.producer.evaluate(step, name)
+        return self._producer.evaluate(step, name)
 
     def close(self) -> None:
-        self.producer.close()
+        self._producer.close()

@@ -4,11 +4,10 @@ import logging
 from pathlib import Path
 from typing import Any
 
-import safetensors.numpy
-
 from paddle_rl.device import current_device
 from paddle_rl.parallel.reshard import ReshardController
 from paddle_rl.parallel.sides import Sides
+from paddle_rl.parallel.transfer import from_bytes
 from paddle_rl.training.generation.base import GenerationContext
 from paddle_rl.training.generation.remote import Remote, Reply
 from paddle_rl.training.rollout_model import reshard_plan
@@ -48,7 +47,7 @@ class OnRanks(Remote):
         if self.world.rank == 0:
             for level, message in common["log"]:
                 logger.log(level, "%s", message)
-        return Reply(common, {name: array for share in shares for name, array in safetensors.numpy.load(share).items()})
+        return Reply(common, from_bytes(shares))
 
     def _interrupt(self, signal_number: int) -> None:
         self._send("interrupt", signal_number=int(signal_number))

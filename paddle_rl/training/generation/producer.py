@@ -48,12 +48,6 @@ class Producer:
             rollout, episodes, self._mesh, config, inputs.stage, inputs.prompts.train.again, open_work
         )
 
-    def step_rollout(self, step: int, exchange: EpisodeExchange) -> StepRollout:
-        inputs = self.inputs
-        inputs.scorer.begin_step()
-        key, take = (self._config.seed, inputs.stage, step), partial(self._take, step)
-        return StepRollout(self._rollout, self._config.rollout, inputs.scorer, exchange, take, key, step)
-
     def _take(self, number: int, count: int) -> list[Prompt]:
         steps = self.inputs.steps
         with agreeing(self.world):
@@ -78,7 +72,9 @@ class Producer:
 
     def _whole_round(self, number: int) -> Round:
         config, exchange = self._config.rollout, EpisodeExchange(self.world)
-        rollout = self.step_rollout(number, exchange)
+        self.inputs.scorer.begin_step()
+        key, take = (self._config.seed, self.inputs.stage, number), partial(self._take, number)
+        rollout = StepRollout(self._rollout, config, self.inputs.scorer, exchange, take, key, number)
         collected = self.inputs.algorithm.collect(rollout, config.prompts_per_step, config.samples_per_prompt)
         groups = len({episode.group for episode in collected.drawn})
         metrics = {"tokens/generated": rollout.tokens, "prompts/drawn": groups, "prompts/open": 0}
