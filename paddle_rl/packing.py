@@ -2,11 +2,13 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cache
 from itertools import pairwise
 
 import numpy as np
+from numpy.typing import NDArray
 
-from paddle_rl.records import Ints, TokenPath
+from paddle_rl.records import NO_ROUTE, Ints, Routes, TokenPath
 
 # Paths that one loss looks at together, and that therefore stay in one micro-batch: an episode's, or a pair's.
 Item = Sequence[TokenPath]
@@ -22,6 +24,7 @@ class PackedBatch:
     members: tuple[int, ...]  # which items these are, in the order of `targets`
     target_rows: Ints  # [targets], the row that predicts each trained token
     targets: Ints  # [targets], the trained tokens of all members' paths, end to end
+    routes: Routes | None = None  # [rows, mixtures, choices], to be replayed; NO_ROUTE in rows that have none
 
     def __len__(self) -> int:
         return len(self.token_ids)
@@ -33,13 +36,16 @@ class PackedBatch:
         return [range(start, end) for start, end in pairwise([*roots, len(self)])]
 
 
-def pack(items: Sequence[Item], budget: int, *, window: int | None = None, row_multiple: int = 1) -> list[PackedBatch]:
+def pack(
+    items: Sequence[Item], budget: int, *, window: int | None = None, row_multiple: int = 1, replay: bool = False
+) -> list[PackedBatch]:
     """Micro-batches of at most `budget` rows and targets, cut where the items share least.
 
     An item above the budget runs alone. Masked filler rounds each batch up to `row_multiple` rows. The largest comes
-    first, so that the others fit into the memory that it frees.
+    first, so that the others fit into the memory that it frees. To `replay` the paths' routes, rows are shared
+    only where those agree too.
     """
-    branches = [[_Branch(path, window) for path in item] for item in items]
+    branches = [[_Branch(path, window, replay) for path in item] for item in items]
     batches = [_build(branches, sorted(members), row_multiple) for members in _cut(branches, budget)]
     return sorted(batches, key=len, reverse=True)
 
@@ -49,10 +55,27 @@ def filler_batch(rows: int) -> PackedBatch:
     return _build([], [], rows)
 
 
+def routed_keys(token_ids: Ints, routes: Routes) -> Ints:
+    """A number for each token, equal only where the ids and the experts are. `routes` may cover only the first tokens.
+
+    It is a random linear hash, so two different choices collide with a chance of about 2⁻⁶⁰.
+    """
+    flat = routes.reshape(len(routes), routes.shape[1] * routes.shape[2])
+    keys = token_ids.astype(np.uint64)
+    keys[: len(flat)] += np.einsum("tc,c->t", flat, _multipliers(flat.shape[1]), dtype=np.uint64, casting="unsafe")
+    keys[: len(flat)] += np.uint64(1 << 62)
+    return keys.view(np.int64)
+
+
+@cache
+def _multipliers(count: int) -> NDArray[np.uint64]:
+    return np.random.default_rng(0).integers(2**64, size=count, dtype=np.uint64) | np.uint64(1)
+
+
 class _Branch:
     """A path as the tree holds it."""
 
-    def __init__(self, path: TokenPath, window: int | None) -> None:
+    def __init__(self, path: TokenPath, window: int | None, replay: bool) -> None:
         trained = np.flatnonzero(path.train_mask)
         if len(trained) == 0 or trained[0] == 0:
             raise ValueError("A path needs a trained token, and its first token cannot be one: nothing predicts it.")
@@ -62,7 +85,9 @@ class _Branch:
         # A window counts positions, but a mask of one integer for each row can only count rows. The two agree in a
         # tree without branches, so a path that outgrows the window gets such a tree.
         self.is_alone = window is not None and len(self.token_ids) > window
-        self.sort_key = self.is_alone, self.token_ids.astype(">u4").tobytes()
+        self.routes = path.routes[: trained[-1]] if replay and path.routes is not None else None
+        self.keys = self.token_ids if self.routes is None else routed_keys(self.token_ids, self.routes)
+        self.sort_key = self.is_alone, self.keys.astype(">u8").tobytes()
 
     def __lt__(self, other: "_Branch") -> bool:
         return self.sort_key < other.sort_key
@@ -71,7 +96,7 @@ class _Branch:
         if self.is_alone or other.is_alone:
             return 0
         length = min(len(self.token_ids), len(other.token_ids))
-        differs = self.token_ids[:length] != other.token_ids[:length]
+        differs = self.keys[:length] != other.keys[:length]
         first = int(differs.argmax())
         return first if differs[first] else length
 
@@ -137,11 +162,15 @@ def _build(items: Sequence[Sequence[_Branch]], members: list[int], row_multiple:
     positions[tree_rows:] = np.arange(rows - tree_rows)
     row_at_depth = np.zeros(max((len(branch.token_ids) for branch in branches), default=0), np.int64)
     target_rows: dict[_Branch, Ints] = {}
+    shapes = {branch.routes.shape[1:] for branch in branches if branch.routes is not None}
+    routes = np.full((rows, *shapes.pop()), NO_ROUTE, np.int16) if shapes else None
     start = 0
     for branch, inherited in zip(depth_first, shared, strict=True):
         depth = len(branch.token_ids)
         end = start + depth - inherited
         token_ids[start:end] = branch.token_ids[inherited:]
+        if routes is not None and branch.routes is not None:
+            routes[start:end] = branch.routes[inherited:]
         positions[start:end] = np.arange(inherited, depth)
         row_at_depth[inherited:depth] = np.arange(start, end)
         visible_until[row_at_depth[:depth]] = end
@@ -156,4 +185,5 @@ def _build(items: Sequence[Sequence[_Branch]], members: list[int], row_multiple:
         members=tuple(members),
         target_rows=np.concatenate([nothing, *(target_rows[branch] for branch in branches)]),
         targets=np.concatenate([nothing, *(branch.targets for branch in branches)]),
+        routes=routes,
     )

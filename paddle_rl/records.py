@@ -10,6 +10,8 @@ from numpy.typing import NDArray
 Ints = NDArray[np.int64]
 Floats = NDArray[np.floating[Any]]
 Bools = NDArray[np.bool_]
+Routes = NDArray[np.integer[Any]]  # [tokens, mixtures, choices]: the experts that each token visited, ascending
+NO_ROUTE = -1
 Message = dict[str, Any]
 FinishReason = Literal["stop_token", "stop_string", "length"]
 Ending = Literal["answer", "environment", "max_new_tokens", "max_turns", "max_tokens", "failure"]
@@ -21,14 +23,15 @@ class TokenPath:
 
     token_ids: Ints  # [length]
     train_mask: Bools  # [length], never true for the first
+    routes: Routes | None = None  # the sampler's, for all tokens but the last
 
     @staticmethod
-    def of(prompt: Ints, response: Ints, train_mask: Bools | None = None) -> "TokenPath":
+    def of(prompt: Ints, response: Ints, train_mask: Bools | None = None, routes: Routes | None = None) -> "TokenPath":
         """A response after a prompt. Without `train_mask`, all of the response is trained."""
         if train_mask is None:
             train_mask = np.ones(len(response), bool)
         mask = np.concatenate([np.zeros(len(prompt), bool), train_mask])
-        return TokenPath(np.concatenate([prompt, response], dtype=np.int64), mask)
+        return TokenPath(np.concatenate([prompt, response], dtype=np.int64), mask, routes)
 
 
 @dataclass(frozen=True, eq=False)
@@ -80,6 +83,7 @@ class Completion:
     raw_text: str
     versions: Ints | None = None
     is_paused: bool = False  # it is to be continued, so `finish` and the texts mean nothing yet
+    routes: Routes | None = None
 
 
 @dataclass(frozen=True)
@@ -137,6 +141,7 @@ class Sample:
     dialogue: Dialogue | None = None
     environment: Any = None  # the user's instance, on the rank that played the episode
     versions: Ints | None = None  # [length], the step whose weights drew each token; None in a synchronous run
+    routes: Routes | None = None  # of the prompt and the response but for its last token. Branches have their own
 
     def __len__(self) -> int:
         return len(self.token_ids)
@@ -156,7 +161,7 @@ class Sample:
         """What the model is run on. Their trained tokens, end to end, are those of `train_mask`."""
         if self.branches is not None:
             return list(self.branches)
-        return [TokenPath.of(self.prompt.token_ids, self.token_ids, self.train_mask)]
+        return [TokenPath.of(self.prompt.token_ids, self.token_ids, self.train_mask, self.routes)]
 
     def spread(self, numbers: Floats) -> Floats:
         """[length] from one number for each trained token, with zeros at the others."""

@@ -20,4 +20,5 @@ class SingleReply(Agent):
             text=reply.text,
             raw_text=reply.raw_text,
             versions=reply.versions,
+            routes=reply.routes,
         )

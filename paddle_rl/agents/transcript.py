@@ -248,12 +248,21 @@ def _branches(turns: Sequence[Turn]) -> list[TokenPath]:
     """Each reply after the very context that it was sampled from. A turn that goes on from the last shares its path."""
     branches: list[TokenPath] = []
     for turn in turns:
-        path = TokenPath.of(turn.context.token_ids, turn.completion.token_ids)
-        if branches and shared_length(branches[-1].token_ids, turn.context.token_ids) == len(branches[-1].token_ids):
+        path = TokenPath.of(turn.context.token_ids, turn.completion.token_ids, routes=turn.completion.routes)
+        if branches and _goes_on_from(branches[-1], turn):
             earlier = branches.pop().train_mask
             path.train_mask[: len(earlier)] = earlier
         branches.append(path)
     return branches
+
+
+def _goes_on_from(earlier: TokenPath, turn: Turn) -> bool:
+    """A context that the engine had to compute again may have gone to other experts, where two were nearly tied."""
+    if shared_length(earlier.token_ids, turn.context.token_ids) < len(earlier.token_ids):
+        return False
+    if earlier.routes is None or turn.completion.routes is None:
+        return earlier.routes is turn.completion.routes
+    return np.array_equal(earlier.routes, turn.completion.routes[: len(earlier.routes)])
 
 
 def _unseen(token_ids: Ints, seen: Sequence[Ints]) -> int:

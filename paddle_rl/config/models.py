@@ -8,7 +8,10 @@ from paddle_rl.config.optimizer import OptimizerConfig
 from paddle_rl.config.section import Section
 
 Quantization = Literal["nf4", "int8"]
-LinearName = Literal["q_proj", "k_proj", "v_proj", "o_proj", "gate_proj", "up_proj", "down_proj"]
+LinearName = Literal[
+    "q_proj", "k_proj", "v_proj", "o_proj", "gate_proj", "up_proj", "down_proj",
+    "in_proj_qkv", "in_proj_z", "in_proj_b", "in_proj_a", "out_proj",
+]  # fmt: skip
 
 
 class LoraConfig(Section):
@@ -23,7 +26,7 @@ class LoraConfig(Section):
     bias: Literal["none", "all", "lora_only"] = "none"
     """Which of the model's biases are trained too."""
     target_modules: Literal["all-linear"] | list[LinearName] = "all-linear"
-    """The projections that get an adapter."""
+    """The projections that get an adapter. An MLP's names reach the experts too, and routers get none."""
     modules_to_save: list[Literal["embed_tokens", "lm_head", "norm"]] = []
     """Modules that are trained in full. Tied embeddings stay tied, so either name trains both."""
     path: str | None = None

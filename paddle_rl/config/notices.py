@@ -98,7 +98,7 @@ def _reward_models(config: Config) -> list[ModelRewardConfig]:
 
 def _rewards(config: Config) -> _IdleOptions:
     parallel = config.parallel
-    splits_models = parallel.tensor * parallel.pipeline > 1 or parallel.sharding_stage == 3
+    splits_models = parallel.tensor * parallel.pipeline * parallel.expert > 1 or parallel.sharding_stage == 3
     if parallel.rollout_ranks:  # which hold the reward models
         splits_models = parallel.rollout_degree > 1
     for section, rewards in ("rewards", config.rewards), ("eval_rewards", config.eval_rewards or []):
@@ -139,7 +139,12 @@ def _layout(config: Config) -> _IdleOptions:
     same_split = parallel.rollout_tensor in (None, parallel.tensor)
     if config.rollout.server:
         yield ["parallel.bucket_mb"], "the server reads the weights from files"
-    elif same_split and parallel.pipeline == 1 and parallel.sharding_stage != 3 and not parallel.rollout_ranks:
+    elif (
+        same_split
+        and parallel.pipeline == parallel.expert == 1
+        and parallel.sharding_stage != 3
+        and not parallel.rollout_ranks
+    ):
         yield ["parallel.bucket_mb"], "rollout runs in the training layout, so nothing is resharded"
     if not config.trains and parallel.sharding_stage != 3:
         yield _under("parallel", "sharding", "sharding_stage"), f"method {config.method} has no training state to split"

@@ -21,6 +21,8 @@ class ParallelConfig(Section):
     """Data-parallel ranks that split the training state."""
     sharding_stage: Literal[1, 2, 3] = 1
     """What they split: 1 the optimiser state, 2 the gradients too, 3 the weights too."""
+    expert: int = Field(1, ge=1)
+    """Data-parallel or sharding ranks that share out a mixture's experts in training. It adds no ranks."""
     rollout_tensor: int | None = Field(None, ge=1)
     """Ranks in each generating replica. By default `tensor`, or its greatest common divisor with `rollout_ranks`."""
     rollout_ranks: int = Field(0, ge=0)

@@ -58,6 +58,8 @@ class RolloutConfig(Section):
     """Steps that generation runs ahead of training. From 1 on, generating ranks or a server work during the update."""
     partial_tokens: int | None = Field(None, ge=1)
     """New tokens that an episode gets in one step. It goes on in the next, and is trained once its group has ended."""
+    routing_replay: bool = True
+    """In a mixture of experts, the trainer sends each token to the experts that the sampler chose."""
     server: ServerConfig | None = None
     """Generate on a server of your own."""
 
@@ -65,6 +67,10 @@ class RolloutConfig(Section):
     def is_asynchronous(self) -> bool:
         """Whether a step may train on tokens that older weights drew."""
         return self.staleness > 0 or self.partial_tokens is not None
+
+    @property
+    def replays_routing(self) -> bool:
+        return self.routing_replay and self.server is None
 
     @model_validator(mode="after")
     def _check(self) -> "RolloutConfig":
@@ -81,6 +87,7 @@ class RolloutConfig(Section):
         if self.server is None:
             return self
         self.refuse_changed("kv_cache_tokens", because="with 'server', which has a cache of its own")
+        self.refuse_changed("routing_replay", because="with 'server', which does not report its choice of experts")
         for key in "top_p", "top_k", "repetition_penalty", "min_new_tokens":
             if getattr(self, key) != type(self).model_fields[key].default:
                 raise ValueError(

@@ -57,13 +57,13 @@ class BlockPool:
                 else:
                     self._blank.append(block)
 
-    def acquire(self, tokens: Ints, spare: int) -> tuple[list[int], int] | None:
+    def acquire(self, tokens: Ints, spare: int, most_reused: int | None = None) -> tuple[list[int], int] | None:
         """Blocks for `tokens` and how many of the tokens they already hold, or None unless `spare` would be left.
 
         The caller computes the other tokens, in the order of its calls. The last token is always among them.
         """
         digests = list(self._chain(tokens))
-        blocks = self._found(digests[: (len(tokens) - 1) // self.block_size])
+        blocks = self._found(digests[: (len(tokens) - 1) // self.block_size])[:most_reused]
         found, missing = len(blocks), -(-len(tokens) // self.block_size) - len(blocks)
         if missing + sum(block in self._idle for block in blocks) + spare > self.available:
             return None
@@ -71,6 +71,13 @@ class BlockPool:
         blocks += [self.allocate() for _ in range(missing)]
         self._register(digests, blocks)
         return blocks, found * self.block_size
+
+    def digests(self, tokens: Ints) -> list[bytes]:
+        """One for each block that `tokens` fill."""
+        return list(self._chain(tokens))
+
+    def count_found(self, digests: Iterable[bytes]) -> int:
+        return len(self._found(digests))
 
     def remember(self, tokens: Ints, blocks: Sequence[int]) -> None:
         """Let later sequences find those of `blocks` that `tokens` fill."""

@@ -8,11 +8,14 @@ import paddle
 import paddle.distributed as dist
 
 from paddle_rl.engine.blocks import BlockPool
+from paddle_rl.engine.routes import RouteCache
 from paddle_rl.engine.runner import Runner
 from paddle_rl.engine.sampler import draw_tokens
 from paddle_rl.engine.scheduler import Request, Scheduler
+from paddle_rl.engine.states import StatePool, state_slots
 from paddle_rl.engine.stopping import Detokenizer, take_finished
 from paddle_rl.models.decoder import Decoder
+from paddle_rl.models.parts import MixtureOfExperts
 from paddle_rl.records import Completion
 from paddle_rl.tensors import to_tensor
 
@@ -30,8 +33,14 @@ class Engine:
     max_positions = None  # rotary positions go on past those that the model was trained on
 
     def __init__(
-        self, model: Decoder, tokenizer: Detokenizer, max_sequences: int, kv_cache_tokens: int | None = None
+        self,
+        model: Decoder,
+        tokenizer: Detokenizer,
+        max_sequences: int,
+        kv_cache_tokens: int | None = None,
+        reports_routes: bool = True,
     ) -> None:
+        self._reports_routes = reports_routes
         self.model, self._tokenizer, self._shape = model, tokenizer, model.cache_shape
         self._max_sequences, self._kv_cache_tokens = max_sequences, kv_cache_tokens
         self._warned_of_small_cache = False
@@ -39,9 +48,17 @@ class Engine:
 
     def _start_empty(self) -> None:
         self._pool = BlockPool(0, self._shape.block_size)
-        self._scheduler = Scheduler(self._pool, self._max_sequences)
-        self._runner = Runner(self.model)
+        self._routes, self._states = self._route_cache(), StatePool() if self.model.state_shapes else None
+        self._scheduler = Scheduler(self._pool, self._max_sequences, self._routes, self._states)
+        self._runner = Runner(self.model, self._routes)
         self._has_new_requests = False
+
+    def _route_cache(self) -> RouteCache | None:
+        model = self.model.architecture
+        if model.mixture is None or not self._reports_routes:
+            return None
+        mixtures = len(model.layers_with(MixtureOfExperts))
+        return RouteCache(self._shape.block_size, mixtures, model.mixture.top_k, model.mixture.experts)
 
     @property
     def idle(self) -> bool:
@@ -64,6 +81,7 @@ class Engine:
             return {}
         if self._has_new_requests:
             self._has_new_requests = False
+            self._grow_states()
             self._grow_cache()
         with paddle.no_grad():
             logits = self._runner.next_logits(self._scheduler, lambda: on_tokens(0))
@@ -74,8 +92,20 @@ class Engine:
 
     def release(self) -> None:
         """Drop all requests and free the cache. After an error in `step`, this makes the engine usable again."""
+        self._runner.states.release()
         self._runner.cache.release()
         self._start_empty()
+
+    def _grow_states(self) -> None:
+        if self._states is None:
+            return
+        requests, most = self._scheduler.requests, self._max_sequences
+        continued = self._scheduler.kept_episodes + sum(not request.is_last for request in requests)
+        enough = state_slots(min(most, len(requests)), min(most, continued))
+        if enough > self._states.slots:
+            slots = max(enough, min(2 * self._states.slots, state_slots(most, most if continued else 0)))
+            self._runner.states.grow(slots)
+            self._states.grow(slots)
 
     def _grow_cache(self) -> None:
         """To what the open requests can use, as far as memory or `kv_cache_tokens` allows."""
@@ -98,6 +128,8 @@ class Engine:
         if blocks > present:
             self._runner.cache.grow(blocks)
             self._pool.grow(blocks)
+            if self._routes is not None:
+                self._routes.grow(blocks)
 
     def _blocks_needed(self) -> tuple[int, int]:
         """For the longest request alone, and for the largest that could run together with a prompt waiting to join."""

@@ -7,7 +7,11 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from paddle_rl.engine.blocks import BlockPool
-from paddle_rl.records import Floats, Ints, Sampling
+from paddle_rl.engine.routes import RouteCache
+from paddle_rl.engine.states import StatePool
+from paddle_rl.kernels import EMPTY_STATE
+from paddle_rl.packing import routed_keys
+from paddle_rl.records import Floats, Ints, Routes, Sampling
 
 
 @dataclass(frozen=True, eq=False)
@@ -21,6 +25,11 @@ class Request:
     episode: tuple[int, ...] | None = None  # for which its blocks are kept, up to that episode's next request
     response: Ints = field(default_factory=lambda: np.zeros(0, np.int64))  # to go on from; its log-probabilities are 0
     pause_at: int | None = None  # the length at which a response that has not ended is handed back
+    routes: Routes | None = None  # that older weights chose for its first tokens, which are sent the same way again
+
+    def cache_keys(self, tokens: Ints) -> Ints:
+        """By which its blocks are found. No other request must find those that it computed with its own routes."""
+        return tokens if self.routes is None else routed_keys(tokens, self.routes)
 
     @property
     def longest_response(self) -> int:
@@ -39,6 +48,12 @@ class Sequence:
     request: Request
     tokens: Ints  # the prompt and the response so far
     logprobs: Floats  # of the response so far
+    routes: Routes | None = None  # of the tokens that have been computed once
+    snapshot: bytes | None = None  # the latest of its states that was saved while it decoded
+
+    @property
+    def cache_keys(self) -> Ints:
+        return self.request.cache_keys(self.tokens)
 
 
 @dataclass(eq=False)
@@ -48,21 +63,32 @@ class Prefill:
     tokens: Ints
     blocks: list[int]
     cached: int
+    routes: Routes | None = None  # to be replayed in its first tokens
+    first_state: int = EMPTY_STATE  # the slot with the state after the cached tokens
+    states: dict[int, int] = field(default_factory=dict)  # by a number of tokens, the slot for the state after them
+
+    @property
+    def last_state(self) -> int:
+        return self.states.get(len(self.tokens), EMPTY_STATE)
 
 
 @dataclass
 class Admission:
-    """Run `prefills` in order, then copy the blocks; the new sequences come last among the running, in this order."""
+    """Run `prefills` in order, then make the copies; the new sequences come last among the running, in this order."""
 
     prefills: list[Prefill] = field(default_factory=list)
     copies: dict[int, int] = field(default_factory=dict)  # for each block to be written, its source
+    state_copies: dict[int, int] = field(default_factory=dict)  # the same for the slots of states
     starts: list[Prefill] = field(default_factory=list)  # for each new sequence; it may have been run earlier
 
 
 class Scheduler:
     """First come, first served. Running sequences live in rows of arrays, so a decoding step has no loop over them."""
 
-    def __init__(self, pool: BlockPool, max_sequences: int) -> None:
+    def __init__(
+        self, pool: BlockPool, max_sequences: int, routes: RouteCache | None = None, states: StatePool | None = None
+    ) -> None:
+        """Only a mixture has `routes`, and only a model with delta nets `states`."""
         self.running = np.zeros(0, np.int64)  # slots, the oldest first
         self.tokens = np.zeros((0, 0), np.int64)  # [slots, longest]
         self.logprobs = np.zeros((0, 0), np.float32)  # [slots, longest]
@@ -71,6 +97,7 @@ class Scheduler:
         self.prompt_lengths = np.zeros(0, np.int64)
         self.longest_responses = np.zeros(0, np.int64)
         self.seeds = np.zeros(0, np.uint64)
+        self.state_slots = np.zeros(0, np.int64)
         self.open_prompt: Prefill | None = None  # kept while some of its samples have started and others wait
         self._block_counts = np.zeros(0, np.int64)
         self._occupants: dict[int, Sequence] = {}
@@ -79,6 +106,7 @@ class Scheduler:
         self._kept: dict[tuple[int, ...], list[int]] = {}  # for episodes between their turns, the oldest first
         self._waiting: deque[Sequence] = deque()
         self._pool, self._max_sequences, self._longest = pool, max_sequences, 0
+        self._routes, self._states = routes, states
 
     @property
     def idle(self) -> bool:
@@ -92,12 +120,16 @@ class Scheduler:
         if len(request.token_ids) == 0:
             raise ValueError("A prompt has no tokens, so nothing predicts its response.")
         tokens = np.concatenate([request.token_ids, request.response], dtype=np.int64)
-        self._waiting.append(Sequence(request, tokens, np.zeros(len(request.response), np.float32)))
+        self._waiting.append(Sequence(request, tokens, np.zeros(len(request.response), np.float32), request.routes))
         self._longest = max(self._longest, len(request.token_ids) + request.longest_response)
 
     @property
     def kept_blocks(self) -> int:
         return len({block for blocks in self._kept.values() for block in blocks})
+
+    @property
+    def kept_episodes(self) -> int:
+        return len(self._kept)
 
     def end_episode(self, episode: tuple[int, ...] | None) -> None:
         if episode in self._kept:
@@ -133,8 +165,7 @@ class Scheduler:
             spare = len(self._occupants)  # a block each to grow into, or newcomers would be preempted at once
             start = self.open_prompt
             if start is None:
-                if acquired := self._pool.acquire(sequence.tokens, spare + 1):
-                    start = Prefill(sequence.tokens, *acquired)
+                if start := self._plan_prefill(sequence, spare + 1):
                     admission.prefills.append(start)
             elif self._pool.available <= spare:
                 start = None
@@ -145,11 +176,46 @@ class Scheduler:
                 continue
             self._waiting.popleft()
             self.end_episode(sequence.request.episode)
-            sibling_waits = bool(self._waiting) and np.array_equal(self._waiting[0].tokens, sequence.tokens)
+            sibling_waits = bool(self._waiting) and np.array_equal(self._waiting[0].cache_keys, sequence.cache_keys)
             self.open_prompt = start if sibling_waits else None
-            self._seat(sequence, self._fork(start, admission) if sibling_waits else start.blocks)
+            blocks, state = self._fork(start, admission) if sibling_waits else (start.blocks, start.last_state)
+            self._seat(sequence, blocks, state)
             admission.starts.append(start)
         return admission
+
+    def _plan_prefill(self, sequence: Sequence, spare: int) -> Prefill | None:
+        """None if there is no room for it."""
+        keys, size = sequence.cache_keys, self._pool.block_size
+        if self._states is None:
+            acquired = self._pool.acquire(keys, spare)
+            return Prefill(sequence.tokens, *acquired, sequence.routes) if acquired else None
+        digests = self._pool.digests(keys[:-1])
+        found = self._pool.count_found(digests)
+        reused = self._states.reach(digests[:found])
+        if not (acquired := self._pool.acquire(keys, spare, reused)):
+            return None
+        prefill = Prefill(sequence.tokens, *acquired, sequence.routes)
+        if reused:
+            prefill.first_state = self._states.use(digests[reused - 1])
+        # Where it parts from what is cached, others will too, and a later turn goes on from near its end.
+        for blocks in sorted({found, len(digests)} - {reused}):
+            prefill.states[blocks * size] = self._states.add(digests[blocks - 1])
+        prefill.states[len(keys)] = self._states.allocate()
+        return prefill
+
+    def take_snapshots(self) -> dict[int, int]:
+        """After decoding: the states to copy, of sequences that have filled a block and may be continued."""
+        copies: dict[int, int] = {}
+        if self._states is None:
+            return copies
+        for slot in self.running[self.lengths[self.running] % self._pool.block_size == 0].tolist():
+            sequence = self._occupants[slot]
+            if not sequence.request.is_last:
+                self._states.forget(sequence.snapshot)
+                keys = sequence.request.cache_keys(self.tokens[slot, : self.lengths[slot]])
+                sequence.snapshot = self._pool.digests(keys)[-1]
+                copies[self._states.add(sequence.snapshot)] = int(self.state_slots[slot])
+        return copies
 
     def append(self, tokens: Ints, logprobs: Floats) -> None:
         """One more token for each running sequence."""
@@ -162,32 +228,43 @@ class Scheduler:
         sequence.tokens = self.tokens[slot, : self.lengths[slot]].copy()
         sequence.logprobs = self.logprobs[slot, self.prompt_lengths[slot] : self.lengths[slot]].copy()
         blocks = self.tables[slot, : self._block_counts[slot]].tolist()
+        if self._routes is not None:
+            sequence.routes = self._routes.read(blocks, len(sequence.tokens) - 1)
         if not (has_finished and sequence.request.is_last):
-            self._pool.remember(sequence.tokens[:-1], blocks)
+            self._pool.remember(sequence.cache_keys[:-1], blocks)
             if has_finished and (episode := sequence.request.episode) is not None:
                 self.end_episode(episode)
-                self._kept[episode] = self._pool.hold(sequence.tokens[:-1])
-        self._pool.release(blocks)
+                self._kept[episode] = self._pool.hold(sequence.cache_keys[:-1])
+        self._release(blocks, int(self.state_slots[slot]))
         self._samplings -= Counter([sequence.request.sampling])
         self.running = self.running[self.running != slot]
         self._free_slots.append(slot)
         return sequence
 
-    def _fork(self, prompt: Prefill, admission: Admission) -> list[int]:
-        """Share the prompt's full blocks. Each sample writes on in the last one, so it gets a copy of that."""
+    def _fork(self, prompt: Prefill, admission: Admission) -> tuple[list[int], int]:
+        """Share the prompt's full blocks. Each sample writes on in the last one and the state, so it gets copies."""
         blocks = prompt.blocks[: len(prompt.tokens) // self._pool.block_size]
         self._pool.share(blocks)
         if len(blocks) < len(prompt.blocks):
             blocks.append(self._pool.allocate())
             admission.copies[blocks[-1]] = prompt.blocks[-1]
-        return blocks
+        if self._states is None:
+            return blocks, EMPTY_STATE
+        state = self._states.allocate()
+        admission.state_copies[state] = prompt.last_state
+        return blocks, state
+
+    def _release(self, blocks: list[int], state: int) -> None:
+        self._pool.release(blocks)
+        if self._states is not None:
+            self._states.release(state)
 
     def _close_prompt(self) -> None:
         assert self.open_prompt is not None
-        self._pool.release(self.open_prompt.blocks)
+        self._release(self.open_prompt.blocks, self.open_prompt.last_state)
         self.open_prompt = None
 
-    def _seat(self, sequence: Sequence, blocks: list[int]) -> None:
+    def _seat(self, sequence: Sequence, blocks: list[int], state: int) -> None:
         slot, length = self._free_slots.pop(), len(sequence.tokens)
         self._occupants[slot] = sequence
         self.running = np.append(self.running, slot)
@@ -196,7 +273,7 @@ class Scheduler:
         self.logprobs[slot, self.prompt_lengths[slot] : length] = sequence.logprobs
         self.tables[slot, : len(blocks)], self._block_counts[slot] = blocks, len(blocks)
         self.longest_responses[slot] = sequence.request.longest_response
-        self.seeds[slot] = sequence.request.seed
+        self.seeds[slot], self.state_slots[slot] = sequence.request.seed, state
         self._samplings[sequence.request.sampling] += 1
 
     def _grow_arrays(self) -> None:
@@ -211,6 +288,7 @@ class Scheduler:
         self.prompt_lengths = _padded(self.prompt_lengths, slots)
         self.longest_responses = _padded(self.longest_responses, slots)
         self.seeds = _padded(self.seeds, slots)
+        self.state_slots = _padded(self.state_slots, slots)
         self._block_counts = _padded(self._block_counts, slots)
         self._free_slots = [*reversed(range(present, slots)), *self._free_slots]
 

@@ -1,5 +1,6 @@
 """When a response ends, and what its text is."""
 
+from dataclasses import replace
 from typing import NamedTuple, Protocol
 
 import numpy as np
@@ -25,7 +26,8 @@ def take_finished(scheduler: Scheduler, tokenizer: Detokenizer) -> dict[Request,
         sequence = scheduler.remove(slot)
         request = sequence.request
         response = sequence.tokens[len(request.token_ids) :].copy()
-        completions[request] = completion_of(response, sequence.logprobs, finish, request.sampling, tokenizer)
+        completion = completion_of(response, sequence.logprobs, finish, request.sampling, tokenizer)
+        completions[request] = replace(completion, routes=sequence.routes)
     return completions
 
 

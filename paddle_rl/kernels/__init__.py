@@ -1,6 +1,7 @@
-"""Attention, the log-probability head, norms: the only arithmetic that differs by device."""
+"""Attention, experts, the delta rule, the log-probability head, norms: the only arithmetic that differs by device."""
 
 from paddle_rl.kernels.cache import CacheShape, KVCache, PagedBatch
+from paddle_rl.kernels.experts import Dispatch, grouped_linear
 from paddle_rl.kernels.head import VocabularySlice, token_logprobs
 from paddle_rl.kernels.operators import (
     Attention,
@@ -20,22 +21,43 @@ from paddle_rl.kernels.operators import (
     sum_of_squares,
     swiglu,
 )
-from paddle_rl.kernels.portable.layers import Dense, add, gather_rows, matmul
+from paddle_rl.kernels.portable.delta_rule import DeltaInputs
+from paddle_rl.kernels.portable.experts import Groups
+from paddle_rl.kernels.portable.layers import Dense, add, gather_rows, geglu, matmul, scaled, sigmoid_gated
 from paddle_rl.kernels.portable.sampling import noise_width
+from paddle_rl.kernels.recurrence import (
+    EMPTY_STATE,
+    DecodingRecurrence,
+    PackedRecurrence,
+    PrefillRecurrence,
+    Recurrence,
+    StateCache,
+    StateShape,
+)
 from paddle_rl.kernels.rotary import Rotary
 from paddle_rl.kernels.selection import ModelShape, batch_invariant, fuses_blocks, prepare
 
 __all__ = [
+    "EMPTY_STATE",
     "Attention",
     "CacheShape",
+    "DecodingRecurrence",
+    "DeltaInputs",
     "Dense",
+    "Dispatch",
+    "Groups",
     "KVCache",
     "ModelShape",
     "PackedAttention",
+    "PackedRecurrence",
     "PagedAttention",
     "PagedBatch",
+    "PrefillRecurrence",
     "ProbingAttention",
+    "Recurrence",
     "Rotary",
+    "StateCache",
+    "StateShape",
     "VocabularySlice",
     "adamw_update",
     "add",
@@ -47,12 +69,16 @@ __all__ = [
     "draw",
     "fuses_blocks",
     "gather_rows",
+    "geglu",
+    "grouped_linear",
     "head_logits",
     "linear",
     "matmul",
     "noise_width",
     "prepare",
     "rms_norm",
+    "scaled",
+    "sigmoid_gated",
     "split_and_rotate",
     "sum_of_squares",
     "swiglu",

@@ -16,7 +16,7 @@ from paddle.nn.functional.flash_attention import flash_attn_unpadded
 from paddle_rl.kernels.cache import PagedBatch
 from paddle_rl.kernels.plans import UNBOUNDED
 from paddle_rl.kernels.portable import attention as portable
-from paddle_rl.kernels.portable.layers import split_heads
+from paddle_rl.kernels.portable.layers import rotate, split_heads
 from paddle_rl.kernels.rotary import Rotary
 from paddle_rl.packing import PackedBatch
 from paddle_rl.records import Ints
@@ -58,6 +58,8 @@ def _with_gradient(frozen: Tensor) -> Tensor:
 
 def split_and_rotate(qkv: Tensor, rotary: Rotary, heads: int, kv_heads: int) -> tuple[Tensor, Tensor, Tensor]:
     q, k, v = split_heads(qkv, heads, kv_heads)
+    if rotary.channels < q.shape[2]:  # the operator turns whole heads
+        return rotate(q, rotary), rotate(k, rotary), v
     cos, sin = rotary.per_channel(qkv.dtype)
     # Paddle's "neox" style turns adjacent channels, the opposite of what other libraries mean by the name.
     q, k, _ = incubate.fused_rotary_position_embedding(

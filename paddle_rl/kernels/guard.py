@@ -11,6 +11,7 @@ from paddle import Tensor
 from paddle_rl.device import current_device
 from paddle_rl.kernels.cache import CacheShape, PagedBatch
 from paddle_rl.kernels.portable.attention import storing
+from paddle_rl.kernels.portable.experts import Groups
 from paddle_rl.kernels.portable.layers import AdamWStep, Dense
 from paddle_rl.kernels.portable.sampling import noise_width
 from paddle_rl.kernels.rotary import Rotary
@@ -177,8 +178,8 @@ class _KernelTrial:
 
     def split_and_rotate(self) -> Iterator[Tensor]:
         heads, kv_heads, head_dim = self.shape
-        for interleaved in False, True:
-            rotary = Rotary(np.array([0, 1, 2, 900, 3]), self.random.random(head_dim // 2, np.float32), interleaved)
+        for interleaved, pairs in (False, head_dim // 2), (True, head_dim // 2), (False, -(-head_dim // 8)):
+            rotary = Rotary(np.array([0, 1, 2, 900, 3]), self.random.random(pairs, np.float32), interleaved)
             qkv = self.normal(5, (heads + 2 * kv_heads) * head_dim)
             yield from self.both_ways(lambda x, rotary=rotary: self.kernel(x, rotary, heads, kv_heads), qkv)
 
@@ -260,6 +261,22 @@ class _KernelTrial:
         codes = self.random.integers(0, 256, (70, 19), np.uint8)
         yield self.kernel(to_tensor(codes), self.normal(2, 37), self.normal(16), 9)
         yield self.kernel(to_tensor(codes.view(np.int8)), self.normal(2, 19), None, 0)
+
+    def grouped_product(self) -> Iterator[Tensor]:
+        groups, weight = Groups(np.array([3, 0, 11, 1])), self.normal(4 * 70, 99)
+        yield self.kernel(self.normal(15, 70), weight, groups, False)
+        yield self.kernel(self.normal(15, 99), weight, groups, True)
+
+    def combine(self) -> Iterator[Tensor]:
+        for weights in None, self.normal(4, 3):
+            yield self.kernel(self.normal(14, 70), self.places(), weights)
+
+    def combine_gradient(self) -> Iterator[Tensor]:
+        yield from self.kernel(self.normal(14, 70), self.places(), self.normal(4, 3), self.normal(4, 70))
+
+    def places(self) -> Tensor:
+        """Four rows with three choices each, among 14 results."""
+        return to_tensor(self.random.permutation(14)[:12].reshape(4, 3))
 
 
 def _as_list(outputs: Tensor | Sequence[Tensor]) -> list[Tensor]:

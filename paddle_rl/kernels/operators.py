@@ -10,13 +10,15 @@ from paddle_rl.kernels.guard import heads_of
 from paddle_rl.kernels.portable.attention import Attend, AttendCached, packed_attention
 from paddle_rl.kernels.portable.layers import AdamWStep, Dense, computable, split_heads
 from paddle_rl.kernels.rotary import Rotary
-from paddle_rl.kernels.selection import check_activations, kernel
+from paddle_rl.kernels.selection import PORTABLE, check_activations, kernel
 from paddle_rl.packing import PackedBatch
 from paddle_rl.records import Floats, Ints
 from paddle_rl.tensors import to_tensor
 
 
 def rms_norm(x: Tensor, weight: Tensor, eps: float) -> Tensor:
+    if weight.dtype != x.dtype:  # a float32 weight, which a fused kernel would round
+        return PORTABLE["rms_norm"](x, weight, eps)
     return kernel("rms_norm", x, (x.shape[-1],))(x, weight, eps)
 
 

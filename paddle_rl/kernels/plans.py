@@ -38,7 +38,7 @@ UNBOUNDED = 2**24  # a window wider than any context
 def packed_plan(batch: PackedBatch, kv_heads: int, window: int | None, tile_rows: int) -> AttentionPlan:
     """The plan for a packed batch, whose keys are laid out as [rows, kv_heads, head_dim]."""
     window = window or UNBOUNDED
-    nodes = deque(_nodes(batch))
+    nodes = deque(tree_nodes(batch))
 
     def tiles() -> Iterator[Tile]:
         ancestors: list[_Node] = []
@@ -71,7 +71,7 @@ class _Node(NamedTuple):
     visible_until: int
 
 
-def _nodes(batch: PackedBatch) -> Iterator[_Node]:
+def tree_nodes(batch: PackedBatch) -> Iterator[_Node]:
     # Neighbouring rows whose subtrees end together are parent and only child.
     starts = np.flatnonzero(np.diff(batch.visible_until, prepend=0)).tolist()
     for start, end in pairwise([*starts, len(batch)]):

@@ -10,11 +10,12 @@ from paddle_rl.tensors import to_tensor
 class Rotary:
     """The angles of one forward pass, shared by its layers."""
 
-    def __init__(self, positions: Ints, inverse_frequencies: Floats, interleaved: bool) -> None:
+    def __init__(self, positions: Ints, inverse_frequencies: Floats, interleaved: bool, scale: float = 1.0) -> None:
         # In float32, as the models were trained: exact angles would differ from theirs at long positions.
         angles = positions.astype(np.float32)[:, None] * inverse_frequencies.astype(np.float32)
-        self.cos = to_tensor(np.cos(angles))  # [rows, head_dim / 2]
-        self.sin = to_tensor(np.sin(angles))
+        self.cos = to_tensor(np.cos(angles) * np.float32(scale))  # [rows, channels / 2]
+        self.sin = to_tensor(np.sin(angles) * np.float32(scale))
+        self.channels = 2 * len(inverse_frequencies)  # the first of each head. Any others do not turn
         self.interleaved = interleaved
         self._per_channel: dict[paddle.dtype, list[paddle.Tensor]] = {}
 

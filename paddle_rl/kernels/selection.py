@@ -15,7 +15,7 @@ from paddle_rl.errors import UserError
 from paddle_rl.kernels import accelerator, guard
 from paddle_rl.kernels.cpu import build, memory, operators
 from paddle_rl.kernels.guard import Kernel, Shape
-from paddle_rl.kernels.portable import attention, layers, sampling, softmax
+from paddle_rl.kernels.portable import attention, experts, layers, sampling, softmax
 
 logger = logging.getLogger(__name__)
 
@@ -37,6 +37,9 @@ PORTABLE: dict[str, Kernel] = {
     "adamw_update": layers.adamw_update,
     "sum_of_squares": layers.sum_of_squares,
     "dequantize": layers.dequantize,
+    "grouped_product": experts.grouped_product,
+    "combine": experts.combine,
+    "combine_gradient": experts.combine_gradient,
 }
 
 

@@ -19,7 +19,7 @@ class RewardModelling(Supervised):
     outputs = OutputOptions(values=True)
 
     def items(self, example: Prompt) -> list[Item]:
-        pad_token_id = self.roles.actor.plan.folder.settings.get("pad_token_id")
+        pad_token_id = self.roles.actor.plan.folder.text_settings.get("pad_token_id")
         conversations = [np.concatenate([example.token_ids, answer.token_ids]) for answer in example.answers]
         return [[scored_path(up_to_scored_token(token_ids, pad_token_id)) for token_ids in conversations]]
 

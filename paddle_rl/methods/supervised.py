@@ -48,7 +48,7 @@ class Supervised(Method, ABC):
             norms = learner.apply_gradients({"actor": rate})
         tokens = sum(len(one.token_ids) + sum(len(answer.token_ids) for answer in one.answers) for one in examples)
         update = {"grad_norm": norms["actor"] if norms else 0.0, "lr": rate, "skipped_updates": float(norms is None)}
-        return metrics | update | {"tokens/trained": tokens}
+        return metrics | update | learner.role.expert_load.take_metrics(self.world) | {"tokens/trained": tokens}
 
     def evaluate(self, step: int, name: str, prompts: Sequence[Prompt]) -> dict[str, float]:
         examples = list(prompts)

@@ -9,6 +9,7 @@ import numpy as np
 
 from paddle_rl.config.models import LinearName
 from paddle_rl.errors import UserError
+from paddle_rl.models.families import Family
 from paddle_rl.models.spec import ModelSpec
 from paddle_rl.parallel.pieces import Piece, WeightSource
 from paddle_rl.weights.adapters import (
@@ -21,16 +22,18 @@ from paddle_rl.weights.adapters import (
     whole_modules,
     write_adapter_weights,
 )
+from paddle_rl.weights.experts import by_fused_name, fused_name
 from paddle_rl.weights.model_files import WeightFiles
-from paddle_rl.weights.names import EMBEDDING, LM_HEAD, VALUE_BIAS, VALUE_WEIGHT, WeightNames
+from paddle_rl.weights.names import EMBEDDING, LM_HEAD, VALUE_BIAS, VALUE_WEIGHT
 
 
 class Adapter:
     """A folder written by PEFT or by `write_adapter`."""
 
-    def __init__(self, path: Path, names: WeightNames, without: Collection[str] = ()) -> None:
-        """`names` are those of the base model's family, and `without` lists stored weights to pass over."""
-        settings, found = read_adapter_settings(path), scan_adapter(path, names)
+    def __init__(self, path: Path, family: Family, without: Collection[str] = ()) -> None:
+        """`family` is the base model's, and `without` lists stored weights to pass over."""
+        settings, names = read_adapter_settings(path), family.loaded_names
+        found = scan_adapter(path, settings, family.standard_name)
         kept = {name: stored for name, stored in found.items() if name not in without}
         self.weights = WeightFiles(kept, path, names=names)
         self.config = lora_config(path, settings, kept)
@@ -81,7 +84,7 @@ def write_adapter(
     """
     assert spec.lora is not None
     folder.mkdir(parents=True, exist_ok=True)
-    names, weights = spec.architecture.family.weight_names, spec.trained_weights()
+    names, weights = spec.architecture.family.loaded_names, spec.trained_weights()
     if spec.lm_head:
         weights = {name: weight for name, weight in weights.items() if name not in (VALUE_WEIGHT, VALUE_BIAS)}
         if spec.architecture.tied and EMBEDDING in weights:
@@ -101,9 +104,12 @@ def write_adapter(
         "lora_alpha": spec.lora.alpha,
         "lora_dropout": spec.lora.dropout,
         "bias": spec.lora.bias,
-        "target_modules": _target_modules(spec, adapted_modules(weights)),
+        "target_modules": _target_modules(spec, adapted_modules([name for name in weights if not fused_name(name)])),
         "modules_to_save": trained_whole or None,
     }
+    if of_experts := by_fused_name(weights.values()):
+        targets = {names.in_file(f"{fused.module}.{fused.projection}") for fused in of_experts}
+        settings.update(target_parameters=sorted(targets), lora_dropout=0.0)  # PEFT refuses dropout beside them
     (folder / SETTINGS_FILE).write_text(json.dumps(settings, indent=2) + "\n", encoding="utf-8")
 
 
@@ -115,7 +121,8 @@ def _task_type(spec: ModelSpec) -> str:
 
 def _target_modules(spec: ModelSpec, adapted: Collection[str]) -> list[str]:
     """The kinds of projection where those say it all, and otherwise each one's path in the family's files."""
-    names, kinds = spec.architecture.family.weight_names, {module_kind(module) for module in adapted}
-    if spec.frozen_layers or names.modules or not kinds <= set(get_args(LinearName)):
+    names, kinds = spec.architecture.family.loaded_names, {module_kind(module) for module in adapted}
+    # In a mixture, PEFT would take an MLP's kinds for the experts', at another rank.
+    if spec.frozen_layers or names.modules or spec.architecture.mixture or not kinds <= set(get_args(LinearName)):
         return sorted(map(names.in_file, adapted))
     return [kind for kind in get_args(LinearName) if kind in kinds]

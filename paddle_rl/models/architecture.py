@@ -5,14 +5,40 @@ from functools import cached_property
 from typing import TypeVar
 
 from paddle_rl.errors import UserError
-from paddle_rl.models.families import FAMILIES, Family
-from paddle_rl.models.parts import Block, CachedHeads, Part, RMSNorm, SelfAttention, UnsupportedModel, Vocabulary
-from paddle_rl.models.rope import inverse_frequencies
-from paddle_rl.models.settings_file import NativeModel, SlidingWindow
+from paddle_rl.models.families import FAMILIES, Family, Scales
+from paddle_rl.models.parts import (
+    Block,
+    CachedHeads,
+    CachedState,
+    DeltaNet,
+    MixtureOfExperts,
+    Part,
+    RMSNorm,
+    SelfAttention,
+    UnsupportedModel,
+    Vocabulary,
+)
+from paddle_rl.models.rope import Rope, has_window_rope, rope_of
+from paddle_rl.models.settings_file import FamilyKeys, NativeModel, SlidingWindow
 from paddle_rl.weights.names import EMBEDDING, LM_HEAD
-from paddle_rl.weights.settings_file import Settings, check_values, refuse
+from paddle_rl.weights.settings_file import AnyModel, Settings, check_values, refuse
 
 SomePart = TypeVar("SomePart", bound=Part)
+
+# What the decoder would need for the models that users bring most often.
+_MISSING_PARTS = {
+    "nemotron-nas": "layers that each have their own widths, and may leave out attention or the MLP ('block_configs')",
+    "nemotron_h": "Mamba layers",
+    "deepseek_v2": "latent attention",
+    "deepseek_v3": "latent attention",
+    "kimi_k2": "latent attention",
+    "gpt_oss": "attention sinks, and experts with biases and a clamped activation",
+    "gemma2": "soft caps on attention scores and logits",
+    "olmo2": "a norm across all heads",
+    "olmo3": "a norm across all heads",
+    "phi3": "a reader for fused projections, and LongRoPE",
+    "qwen3_next": "a reader for the delta net's fused projections",
+}
 
 
 def block_prefix(layer: int) -> str:
@@ -29,8 +55,9 @@ class Architecture:
     max_positions: int | None
     tied: bool = False
     norm_eps: float = 0.0  # of the final norm
-    inverse_frequencies: tuple[float, ...] = ()  # [head_dim / 2]
-    interleaved_rope: bool = False
+    rope: Rope = Rope()  # noqa: RUF009 - a tuple
+    window_rope: Rope | None = None  # in layers with a sliding window, if theirs is another
+    scales: Scales = Scales()  # noqa: RUF009
 
     @classmethod
     def from_settings(cls, given: Settings, where: str) -> "Architecture":
@@ -48,8 +75,9 @@ class Architecture:
             max_positions=settings.get("max_position_embeddings"),
             tied=bool(settings["tie_word_embeddings"]),
             norm_eps=float(settings["rms_norm_eps"]),
-            inverse_frequencies=tuple(inverse_frequencies(settings, head_dim, where).tolist()),
-            interleaved_rope=family.interleaved_rope,
+            rope=rope_of(settings, family, head_dim, where),
+            window_rope=rope_of(settings, family, head_dim, where, in_window=True) if has_window_rope(family) else None,
+            scales=family.scales(settings),
         )
 
     @property
@@ -66,7 +94,7 @@ class Architecture:
 
     @property
     def final_norm(self) -> RMSNorm:
-        return RMSNorm("model.norm", self.hidden_size, self.norm_eps)
+        return RMSNorm("model.norm", self.hidden_size, self.norm_eps, self.scales.norm_offset)
 
     @property
     def lm_head(self) -> Vocabulary:
@@ -81,9 +109,17 @@ class Architecture:
         """The first part of a kind."""
         return next((part for part in self.parts if isinstance(part, kind)), None)
 
+    def layers_with(self, kind: type[Part]) -> list[int]:
+        return [layer for layer, one in enumerate(self.blocks) if any(isinstance(part, kind) for part in one.parts)]
+
+    @cached_property
+    def mixture(self) -> MixtureOfExperts | None:
+        """The first. All of a model's have as many experts, and choose as many."""
+        return self.find(MixtureOfExperts)
+
     @property
     def attention(self) -> SelfAttention:
-        """That of the first block. All blocks of a native model have the same heads."""
+        """The first. All of a native model's have the same heads."""
         attention = self.find(SelfAttention)
         assert attention is not None
         return attention
@@ -107,6 +143,11 @@ class Architecture:
         """What each of `tensor` ranks caches in generation, for each layer that has a cache."""
         caches = (part.cache(tensor) for part in self.parts)
         return [cache for cache in caches if cache is not None]
+
+    def states(self, tensor: int) -> list[CachedState]:
+        """What each of `tensor` ranks keeps of a sequence in generation, for each recurrent layer."""
+        states = (part.state(tensor) for part in self.parts)
+        return [state for state in states if state is not None]
 
     def splits_over(self, tensor: int) -> bool:
         return all(part.splits_over(tensor) for part in self._distinct_parts)
@@ -133,12 +174,11 @@ class Architecture:
 
     @cached_property
     def _projection_modules(self) -> set[str]:
-        modules = set()
+        modules: set[str] = set()
         for layer, block in enumerate(self.blocks):
             for part in block.parts:
                 for projection in part.projections:
-                    modules.add(block_prefix(layer) + projection.name)
-                    modules.update(block_prefix(layer) + linear.name for linear in projection.linears)
+                    modules.update(block_prefix(layer) + module for module in projection.modules)
         return modules
 
 
@@ -148,8 +188,10 @@ def _family(settings: Settings, where: str) -> Family:
         return FAMILIES[model_type]
     classes = f" ({', '.join(settings['architectures'])})" if settings.get("architectures") else ""
     remote = " It needs remote code, which is never run." if settings.get("auto_map") else ""
+    missing = _MISSING_PARTS.get(str(model_type))
+    reason = f": the decoder lacks {missing}" if missing else ""
     raise UnsupportedModel(
-        f"{where}: the architecture '{model_type}'{classes} is not supported.{remote} "
+        f"{where}: the architecture '{model_type}'{classes} is not supported{reason}.{remote} "
         f"Choose a model of one of these types: {', '.join(FAMILIES)}."
     )
 
@@ -159,7 +201,9 @@ def _check_settings(settings: Settings, family: Family, where: str) -> None:
         raise UserError(
             f"{where}: with is_causal off, the model sees the tokens it is to predict. Choose a causal one."
         )
+    check_values(settings, AnyModel, where)  # which a multimodal file has once more, under text_config
     check_values(settings, NativeModel, where, family.setting_names)
+    check_values({key: settings[key] for key in family.defaults}, FamilyKeys, where, family.setting_names)
 
     def key(standard: str) -> str:
         return f"'{family.setting_names.get(standard, standard)}'"
@@ -171,9 +215,9 @@ def _check_settings(settings: Settings, family: Family, where: str) -> None:
     layer_types = settings.get("layer_types") or []
     if layer_types and len(layer_types) != settings["num_hidden_layers"]:
         refuse(where, f"{key('layer_types')} must have one entry for each of {key('num_hidden_layers')}")
-    others = set(layer_types) - {"full_attention", "sliding_attention", "attention"}
+    others = set(layer_types) - set(family.layer_types)
     if others:
-        raise UnsupportedModel(f"{where}: the layer type '{min(others)}' is not supported, only attention.")
+        raise UnsupportedModel(f"{where}: the layer type '{min(others)}' is not supported in a {family.model_type}.")
 
 
 def _blocks(settings: Settings, family: Family, where: str) -> tuple[Block, ...]:
@@ -188,13 +232,28 @@ def _blocks(settings: Settings, family: Family, where: str) -> tuple[Block, ...]
             raise ValueError(f"A block of the family {family.model_type} has a branch without parts.")
         if len(set(names)) < len(names):
             raise ValueError(f"A block of the family {family.model_type} uses a name twice: {', '.join(names)}.")
+        for part in block.parts:
+            _check_sizes(part, where)
     return blocks
 
 
+def _check_sizes(part: Part, where: str) -> None:
+    if isinstance(part, DeltaNet) and part.value_heads % part.key_heads:
+        refuse(where, "'linear_num_key_heads' must divide 'linear_num_value_heads'")
+    if isinstance(part, MixtureOfExperts):
+        groups, chosen = part.router.groups, part.router.chosen_groups
+        if part.experts % groups or chosen > groups or (groups > 1 and part.experts < 2 * groups):
+            refuse(where, "'n_group' must divide the experts into groups of two or more, and be at least 'topk_group'")
+        if part.top_k > part.experts // groups * chosen:
+            refuse(where, f"a token cannot choose {part.top_k} of {part.experts // groups * chosen} experts")
+
+
 def _attention_of(blocks: tuple[Block, ...], where: str) -> SelfAttention:
-    """The first block's attention. Refuses blocks that one KV cache and one table of angles cannot serve."""
+    """The first attention. Refuses blocks that one KV cache cannot serve."""
     by_block = [[part for part in block.parts if isinstance(part, SelfAttention)] for block in blocks]
-    shapes = {(part.heads, part.kv_heads, part.head_dim) for parts in by_block for part in parts}
-    if len(shapes) != 1 or any(len(parts) != 1 for parts in by_block):
-        raise UnsupportedModel(f"{where}: only models with one attention in each layer, all of one shape, can run.")
-    return by_block[0][0]
+    attentions = [part for parts in by_block for part in parts]
+    if len({(part.heads, part.kv_heads, part.head_dim) for part in attentions}) != 1 or max(map(len, by_block)) > 1:
+        raise UnsupportedModel(
+            f"{where}: a model needs attention in some layer, at most one in each, and all of one shape."
+        )
+    return attentions[0]

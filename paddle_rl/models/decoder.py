@@ -22,10 +22,11 @@ from paddle_rl.models.layers import (
     Weights,
 )
 from paddle_rl.models.quantization import packed_tensors
+from paddle_rl.models.routing import Routing
 from paddle_rl.models.spec import ModelSpec, scales_key
 from paddle_rl.packing import PackedBatch, pack
 from paddle_rl.parallel.layout import Place
-from paddle_rl.parallel.storage import unallocated_parameter
+from paddle_rl.parallel.storage import numpy_dtype, unallocated_parameter
 from paddle_rl.parallel.tensor_parallel import TensorParallel
 from paddle_rl.records import Ints, TokenPath
 from paddle_rl.weights.names import EMBEDDING, LM_HEAD, VALUE_WEIGHT
@@ -65,13 +66,20 @@ class Decoder(nn.Layer):
     """
 
     def __init__(
-        self, spec: ModelSpec, place: Place, dtype: str, tensor_group: Any = None, shared: Weights | None = None
+        self,
+        spec: ModelSpec,
+        place: Place,
+        dtype: str,
+        tensor_group: Any = None,
+        shared: Weights | None = None,
+        expert_group: Any = None,
     ) -> None:
         super().__init__()
         self.spec, self.architecture, self.place = spec, spec.architecture, place
-        self.dtype_name, self.tensor_group = dtype, tensor_group
+        self.dtype_name, self.tensor_group, self.expert_group = dtype, tensor_group, expert_group
         kernels.prepare(dtype, shape_on_rank(self.architecture, place.tensor))
-        self.inverse_frequencies = np.array(self.architecture.inverse_frequencies, np.float32)
+        # Rounded to the dtype, as the models were trained.
+        self._embedding_scale = float(np.array(self.architecture.scales.embedding, numpy_dtype(dtype)))
         self.layouts = layouts = spec.layouts(place)
         self.weights = weights = self._create_weights(shared or {})
         self.borrowed = frozenset(weights.keys() & (shared or {}).keys())
@@ -93,7 +101,7 @@ class Decoder(nn.Layer):
     def _create_weights(self, shared: Weights) -> dict[str, Tensor]:
         weights = {}
         for key, layout in self.layouts.items():
-            stored = {key: (layout.shape, self.dtype_name)}
+            stored = {key: (layout.shape, "float32" if layout.is_float32 else self.dtype_name)}
             if self.spec.quantization and self.spec.is_quantized(key):
                 codes, scales = packed_tensors(layout, self.spec.quantization)
                 stored = {key: codes, scales_key(key): scales}
@@ -112,11 +120,14 @@ class Decoder(nn.Layer):
         recomputed: bool = False,
         dropout_seed: int | None = None,
         attend: kernels.Attention | None = None,
+        routing: Routing | None = None,
     ) -> Tensor:
         """This stage's layers on a packed batch. `hidden` is the previous stage's output."""
         split = TensorParallel(self.tensor_group, self.place.sequence_parallel)
         attend = attend or kernels.PackedAttention(batch)
-        shared = ForwardPass(self._rotary(batch.positions), attend, split, dropout_seed)
+        recur, routing = kernels.PackedRecurrence(batch), routing or Routing(batch.routes)
+        rotary, window_rotary = self._rotaries(batch.positions)
+        shared = ForwardPass(rotary, window_rotary, attend, recur, routing, split, self.expert_group, dropout_seed)
         if self.place.is_first_stage:
             hidden = self._embed(batch.token_ids, shared)
         for block in self.blocks:
@@ -132,6 +143,11 @@ class Decoder(nn.Layer):
         caches = self.architecture.caches(self.place.tensor)
         (heads,) = set(caches)
         return kernels.CacheShape.for_device(len(caches), heads.kv_heads, heads.head_dim, self.dtype_name)
+
+    @property
+    def state_shapes(self) -> list[kernels.StateShape]:
+        """What this rank keeps of a sequence in generation, for each delta net."""
+        return [kernels.StateShape(*state) for state in self.architecture.states(self.place.tensor)]
 
     @property
     def needs_probe(self) -> bool:
@@ -155,16 +171,26 @@ class Decoder(nn.Layer):
             assert self.value_head is not None
             outputs.values = self.value_head(predicting, split)
         if wanted.logprobs:
-            result = self.vocabularies[self.output_key](predicting, split, targets, wanted.temperature, wanted.entropy)
+            temperature = wanted.temperature / self.architecture.scales.logits
+            result = self.vocabularies[self.output_key](predicting, split, targets, temperature, wanted.entropy)
             if wanted.entropy == "none":
                 outputs.logprobs = result
             else:
                 outputs.logprobs, outputs.entropy = result
         return outputs
 
-    def hidden_states(self, token_ids: Ints, positions: Ints, attend: kernels.Attention) -> Tensor:
-        """For generation: [tokens, hidden] after the final norm, with `attend` keeping the KV cache."""
-        shared = ForwardPass(self._rotary(positions), attend, TensorParallel(self.tensor_group))
+    def hidden_states(
+        self,
+        token_ids: Ints,
+        positions: Ints,
+        attend: kernels.Attention,
+        recur: kernels.Recurrence | None = None,
+        routing: Routing | None = None,
+    ) -> Tensor:
+        """For generation: [tokens, hidden] after the final norm, with `attend` and `recur` keeping the caches."""
+        rotary, window_rotary = self._rotaries(positions)
+        split = TensorParallel(self.tensor_group)
+        shared = ForwardPass(rotary, window_rotary, attend, recur, routing or Routing(), split)
         hidden = self._embed(token_ids, shared)
         blocks = self.blocks
         if self.fused_blocks and kernels.fuses_blocks(hidden):
@@ -176,15 +202,20 @@ class Decoder(nn.Layer):
 
     def logits(self, hidden: Tensor) -> Tensor:
         """For generation: [rows, vocabulary] in float32, whole on every tensor rank."""
-        logits = kernels.head_logits(hidden, self.weights[self.output_key])
+        logits = kernels.scaled(
+            kernels.head_logits(hidden, self.weights[self.output_key]), self.architecture.scales.logits
+        )
         if self.tensor_group is None:
             return logits
         parts: list[Tensor] = []
         paddle.distributed.all_gather(parts, logits, self.tensor_group)
         return paddle.concat(parts, axis=1)[:, : self.architecture.vocab_size].contiguous()
 
-    def _rotary(self, positions: Ints) -> kernels.Rotary:
-        return kernels.Rotary(positions, self.inverse_frequencies, self.architecture.interleaved_rope)
+    def _rotaries(self, positions: Ints) -> tuple[kernels.Rotary, kernels.Rotary]:
+        """For layers without a sliding window, and with one."""
+        ropes = filter(None, (self.architecture.rope, self.architecture.window_rope))
+        made = [kernels.Rotary(positions, np.array(one.frequencies), one.interleaved, one.scale) for one in ropes]
+        return made[0], made[-1]
 
     def _embed(self, token_ids: Ints, shared: ForwardPass) -> Tensor:
-        return self.vocabularies[EMBEDDING](token_ids, shared.split)
+        return kernels.scaled(self.vocabularies[EMBEDDING](token_ids, shared.split), self._embedding_scale)

@@ -6,15 +6,16 @@ Each uses its parameters only inside its own `forward`, where sharding stage 3 g
 import zlib
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Literal
+from typing import Any, Literal
 
 import numpy as np
 import paddle
 from paddle import Tensor, nn
 
 from paddle_rl import kernels
-from paddle_rl.models.parts import Block, GatedMLP, Layouts, Projection, RMSNorm, SelfAttention
+from paddle_rl.models.parts import Block, GatedMLP, Layouts, Part, Projection, RMSNorm, SelfAttention, SmallWeight
 from paddle_rl.models.quantization import quantized_linear
+from paddle_rl.models.routing import Routing
 from paddle_rl.models.spec import ModelSpec, scales_key
 from paddle_rl.parallel.layout import Place
 from paddle_rl.parallel.pieces import ParameterLayout
@@ -41,24 +42,43 @@ class BuildContext:
     def weight(self, module: str) -> Tensor:
         return self.weights[f"{self.prefix}{module}.weight"]
 
+    def small(self, weight: SmallWeight) -> Tensor:
+        return self.weights[self.prefix + weight.name]
+
+    def number_among(self, kind: type[Part]) -> int:
+        """How many earlier blocks have such a part."""
+        return self.spec.architecture.layers_with(kind).index(self.layer)
+
 
 @dataclass(frozen=True)
 class ForwardPass:
     """What all layers of one forward pass share."""
 
     rotary: kernels.Rotary
+    window_rotary: kernels.Rotary  # for layers with a sliding window
     attend: kernels.Attention
+    recur: kernels.Recurrence | None  # only a delta net needs one
+    routing: Routing
     split: TensorParallel
+    expert_group: Any = None  # None: this rank has all experts
     dropout_seed: int | None = None  # only supervised training drops the adapters' inputs
+
+    def rotary_for(self, window: int | None) -> kernels.Rotary:
+        return self.rotary if window is None else self.window_rotary
 
 
 class RMSNormLayer(nn.Layer):
     def __init__(self, part: RMSNorm, context: BuildContext) -> None:
         super().__init__()
-        self.weight, self.eps = context.weight(part.name), part.eps
+        self.weight, self.eps, self.offset = context.weight(part.name), part.eps, part.offset
 
     def forward(self, hidden: Tensor, shared: ForwardPass) -> Tensor:
-        return kernels.rms_norm(hidden, self.weight, self.eps)
+        return kernels.rms_norm(hidden, _with_offset(self.weight, self.offset), self.eps)
+
+
+def _with_offset(weight: Tensor, offset: float) -> Tensor:
+    """In float32: a small weight's bits would not survive the sum in 16."""
+    return weight.astype("float32") + offset if offset else weight
 
 
 class ProjectionLayer(nn.Layer):
@@ -77,13 +97,15 @@ class ProjectionLayer(nn.Layer):
             self.lora_mask = to_tensor(mask).astype(self.lora_b.dtype)
             self.dropout, self.dropout_key = spec.lora.dropout, zlib.crc32(key.encode())
 
-    def forward(self, hidden: Tensor, shared: ForwardPass) -> Tensor:
+    def forward(self, hidden: Tensor, shared: ForwardPass, partial: Tensor | None = None) -> Tensor:
+        """`partial` is another result that awaits the same sum over the ranks."""
         split, seed = shared.split, shared.dropout_seed
         if not self.sums_ranks:
             return self._product(split.enter(hidden), self.bias, seed)
-        if split.group is None:
+        if split.group is None and partial is None:
             return self._product(hidden, self.bias, seed)
-        total = split.leave(self._product(hidden, None, seed))
+        product = self._product(hidden, None, seed)
+        total = split.leave(product if partial is None else kernels.add(product, partial))
         return total if self.bias is None else kernels.add(total, self.bias)
 
     def dense(self) -> kernels.Dense:
@@ -108,9 +130,10 @@ class ProjectionLayer(nn.Layer):
 
 def _adapter_mask(up: ParameterLayout) -> np.ndarray:
     """[adapters, 1, columns]: 1 in the columns of each adapter's own linear layer."""
-    mask = np.zeros((len(up.pieces), 1, up.shape[1]), np.float32)
-    for part, piece in zip(mask, up.pieces, strict=True):
-        part[0, piece.local_column : piece.local_column + len(piece.columns)] = 1
+    names = list(dict.fromkeys(piece.name for piece in up.pieces))
+    mask = np.zeros((len(names), 1, up.shape[1]), np.float32)
+    for piece in up.pieces:
+        mask[names.index(piece.name), 0, piece.local_column : piece.local_column + len(piece.columns)] = 1
     return mask
 
 
@@ -122,23 +145,38 @@ class RotaryHeadsLayer(nn.Layer):
         self.q_norm = context.weight(part.q_norm.name) if part.qk_norm else None
         self.k_norm = context.weight(part.k_norm.name) if part.qk_norm else None
         self.heads, self.kv_heads = part.heads_on_rank(context.place.tensor)
-        self.eps = part.norm_eps
+        self.eps, self.offset = part.norm_eps, part.norm_offset
 
     def forward(self, qkv: Tensor, rotary: kernels.Rotary) -> tuple[Tensor, Tensor, Tensor]:
-        return kernels.split_and_rotate(qkv, rotary, self.heads, self.kv_heads, self.q_norm, self.k_norm, self.eps)
+        q_norm, k_norm = _with_offset(self.q_norm, self.offset), _with_offset(self.k_norm, self.offset)
+        return kernels.split_and_rotate(qkv, rotary, self.heads, self.kv_heads, q_norm, k_norm, self.eps)
 
 
 class SelfAttentionLayer(nn.Layer):
     def __init__(self, part: SelfAttention, context: BuildContext) -> None:
         super().__init__()
-        self.layer, self.window = context.layer, part.window
+        self.number, self.window = context.number_among(SelfAttention), part.window
+        self.gated, self.head_dim = part.gated, part.head_dim
+        # The kernels all divide by √head_dim, so another scale goes into the queries.
+        self.query_scale = 1.0 if part.score_scale is None else round(part.score_scale * part.head_dim**0.5, 12)
         self.qkv = ProjectionLayer(part.qkv, context)
         self.heads = RotaryHeadsLayer(part, context)
         self.output = ProjectionLayer(part.output, context)
 
     def forward(self, hidden: Tensor, shared: ForwardPass) -> Tensor:
-        queries, keys, values = self.heads(self.qkv(hidden, shared), shared.rotary)
-        return self.output(shared.attend(self.layer, queries, keys, values, self.window), shared)
+        qkv, gate = self.qkv(hidden, shared), None
+        if self.gated:
+            qkv, gate = self._split_gate(qkv)
+        queries, keys, values = self.heads(qkv, shared.rotary_for(self.window))
+        attended = shared.attend(self.number, kernels.scaled(queries, self.query_scale), keys, values, self.window)
+        return self.output(attended if gate is None else kernels.sigmoid_gated(attended, gate), shared)
+
+    def _split_gate(self, projected: Tensor) -> tuple[Tensor, Tensor]:
+        rows, width = projected.shape[0], 2 * self.heads.heads * self.head_dim
+        paired, keys_and_values = paddle.split(projected, [width, projected.shape[1] - width], axis=1)
+        halves = paddle.split(paired.reshape([rows, self.heads.heads, -1]), 2, axis=2)
+        queries, gate = (half.reshape([rows, -1]) for half in halves)
+        return paddle.concat([queries, keys_and_values], axis=1), gate
 
 
 class GatedMLPLayer(nn.Layer):
@@ -146,9 +184,10 @@ class GatedMLPLayer(nn.Layer):
         super().__init__()
         self.gate_up = ProjectionLayer(part.gate_up, context)
         self.down = ProjectionLayer(part.down, context)
+        self.activation = kernels.swiglu if part.activation == "silu" else kernels.geglu
 
     def forward(self, hidden: Tensor, shared: ForwardPass) -> Tensor:
-        return self.down(kernels.swiglu(self.gate_up(hidden, shared)), shared)
+        return self.down(self.activation(self.gate_up(hidden, shared)), shared)
 
 
 class BlockLayer(nn.Layer):
@@ -156,24 +195,25 @@ class BlockLayer(nn.Layer):
         super().__init__()
         self.mixer = nn.LayerList([part.build(context) for part in block.mixer])
         self.feed_forward = nn.LayerList([part.build(context) for part in block.feed_forward])
+        self.branch_scale = block.branch_scale
 
     def forward(self, hidden: Tensor, shared: ForwardPass) -> Tensor:
         for branch in self.mixer, self.feed_forward:
             change = hidden
             for layer in branch:
                 change = layer(change, shared)
-            hidden = kernels.add(hidden, change)
+            hidden = kernels.add(hidden, kernels.scaled(change, self.branch_scale))
         return hidden
 
 
 class FusedBlock:
     """A block in three operator calls in place of eleven. With the few rows of a decoding step, each call's overhead
-    shows. It has no gradient, and needs Llama's arrangement, whole unquantised weights and no norms on the heads.
+    shows. It has no gradient, and needs Llama's very arithmetic on whole, unquantised weights.
     """
 
     def __init__(self, block: BlockLayer) -> None:
         (attention_norm, attention), (mlp_norm, mlp) = block.mixer, block.feed_forward
-        self._layer, self._window = attention.layer, attention.window
+        self._number, self._window = attention.number, attention.window
         self._heads = attention.heads.heads, attention.heads.kv_heads
         self._before = attention_norm.weight, attention_norm.eps, attention.qkv.dense()
         self._after = mlp_norm.weight, mlp_norm.eps, attention.output.dense(), mlp.gate_up.dense(), mlp.down.dense()
@@ -184,12 +224,15 @@ class FusedBlock:
         kinds = [[type(layer) for layer in branch] for branch in (block.mixer, block.feed_forward)]
         if kinds != [[RMSNormLayer, SelfAttentionLayer], [RMSNormLayer, GatedMLPLayer]]:
             return False
-        _, attention = block.mixer
-        return not attention.qkv.quantization and attention.heads.q_norm is None
+        (first_norm, attention), (second_norm, mlp) = block.mixer, block.feed_forward
+        is_plain = attention.heads.q_norm is None and not attention.gated and mlp.activation is kernels.swiglu
+        is_unscaled = block.branch_scale == attention.query_scale == 1 and not (first_norm.offset or second_norm.offset)
+        return is_plain and is_unscaled and not attention.qkv.quantization
 
     def __call__(self, hidden: Tensor, shared: ForwardPass) -> Tensor:
-        queries, keys, values = kernels.before_attention(hidden, *self._before, shared.rotary, *self._heads)
-        attended = shared.attend(self._layer, queries, keys, values, self._window)
+        rotary = shared.rotary_for(self._window)
+        queries, keys, values = kernels.before_attention(hidden, *self._before, rotary, *self._heads)
+        attended = shared.attend(self._number, queries, keys, values, self._window)
         return kernels.after_attention(hidden, attended, *self._after)
 
 

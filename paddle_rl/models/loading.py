@@ -17,10 +17,12 @@ from paddle_rl.parallel.pieces import WeightSource
 from paddle_rl.parallel.storage import adopt, dtype_name, from_numpy, numpy_dtype
 
 
-def build_decoder(spec: ModelSpec, place: Place, dtype: str, tensor_group: Any, shared: Weights) -> Decoder:
+def build_decoder(
+    spec: ModelSpec, place: Place, dtype: str, tensor_group: Any, shared: Weights, expert_group: Any = None
+) -> Decoder:
     """The decoder, or a model of PaddleNLP behind the same interface."""
     if not isinstance(spec, PaddleNLPSpec):
-        return Decoder(spec, place, dtype, tensor_group, shared)
+        return Decoder(spec, place, dtype, tensor_group, shared, expert_group)
     from paddle_rl.models.paddlenlp.model import PaddleNLPModel
 
     return PaddleNLPModel(spec, dtype)

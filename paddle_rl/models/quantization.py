@@ -18,13 +18,17 @@ _READ_ELEMENTS = 1 << 20
 
 def packed_tensors(layout: ParameterLayout, kind: Quantization) -> list[tuple[tuple[int, ...], str]]:
     """The shape and dtype of a local [in, out] matrix's codes, and those of its scales."""
-    height, width = layout.shape
+    (height, width), matrices = layout.shape, len(layout.stacked())
+    blocks = matrices * -(-(_skipped(layout) + height // matrices) // BLOCK)  # each expert has its own
     codes = ((height, -(-width // 2)), "uint8") if kind == "nf4" else ((height, width), "int8")
-    return [codes, ((-(-(_skipped(layout) + height) // BLOCK), width), "float32")]
+    return [codes, ((blocks, width), "float32")]
 
 
 def quantize(layout: ParameterLayout, source: WeightSource, kind: Quantization) -> tuple[np.ndarray, np.ndarray]:
     """The codes and scales of a local matrix, read from `source` a few blocks at a time."""
+    if len(matrices := layout.stacked()) > 1:
+        by_expert = [quantize(matrix, source, kind) for matrix in matrices]
+        return np.concatenate([codes for codes, _ in by_expert]), np.concatenate([scales for _, scales in by_expert])
     codes, scales = (np.zeros(shape, dtype) for shape, dtype in packed_tensors(layout, kind))
     (height, width), skipped = layout.shape, _skipped(layout)
     step = BLOCK * max(1, _READ_ELEMENTS // (BLOCK * width))

@@ -1,5 +1,6 @@
 """A model in a role: which tensors it has on a rank, how they map to the whole weights, and which of them train."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from functools import cached_property
 
@@ -7,12 +8,18 @@ from paddle_rl.config.models import LoraConfig, Quantization
 from paddle_rl.models.architecture import Architecture, block_prefix
 from paddle_rl.models.parts import Layouts, Tuning, ValueHead
 from paddle_rl.parallel.layout import Place
-from paddle_rl.parallel.pieces import Piece, share
+from paddle_rl.parallel.pieces import ParameterLayout, Piece, share
 
 
 def scales_key(key: str) -> str:
     """The tensor that holds the scales of a quantised matrix, whose codes are in `key`."""
     return f"{key}.scales"
+
+
+def _whole(layouts: Iterable[ParameterLayout]) -> dict[str, Piece]:
+    """A weight with several sections comes in as many pieces, even on one rank."""
+    pieces = (piece for layout in layouts for piece in layout.pieces)
+    return {one.name: one._replace(rows=range(one.whole[0]), columns=range(one.whole[1])) for one in pieces}
 
 
 @dataclass(frozen=True)
@@ -38,11 +45,11 @@ class ModelSpec:
 
     def whole_weights(self) -> dict[str, Piece]:
         """Every weight of the model, by its standard name."""
-        return {piece.name: piece for layout in self.layouts(Place()).values() for piece in layout.pieces}
+        return _whole(self.layouts(Place()).values())
 
     def trained_weights(self) -> dict[str, Piece]:
         """The weights of the tensors that train."""
-        return {piece.name: piece for one in self.layouts(Place()).values() if one.trainable for piece in one.pieces}
+        return _whole(layout for layout in self.layouts(Place()).values() if layout.trainable)
 
     def is_held(self, name: str) -> bool:
         """Whether a weight must stay as it is although the fused tensor that it is a part of trains."""

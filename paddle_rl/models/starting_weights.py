@@ -13,6 +13,7 @@ from paddle_rl.models.adapters import Adapter
 from paddle_rl.models.folder import ModelFolder
 from paddle_rl.models.spec import ModelSpec
 from paddle_rl.parallel.pieces import READ_ELEMENTS, WeightSource
+from paddle_rl.weights.adapters import module_kind
 from paddle_rl.weights.model_files import WeightFiles
 from paddle_rl.weights.names import EMBEDDING, LM_HEAD, VALUE_BIAS, VALUE_WEIGHT
 from paddle_rl.weights.rounding import read_rounded
@@ -36,10 +37,27 @@ class StartingWeights:
                 files.check([weight])
         if not self.spec.trained:  # an adapter is checked with the role that trains it
             return
+        if self.spec.lora:
+            self._check_lora_targets(self.spec.lora)
         if self.adapter:
             self.adapter.check(self.spec, max(stored_rows, self.adapter.vocab_size))
         elif self.spec.lora:
             self._check_lora_options(self.spec.lora)
+
+    def _check_lora_targets(self, lora: LoraConfig) -> None:
+        if lora.target_modules == "all-linear":
+            return
+        if self.spec.architecture.mixture and ("gate_proj" in lora.target_modules) != (
+            "up_proj" in lora.target_modules
+        ):
+            raise UserError(
+                "'lora.target_modules' must name both or neither of gate_proj and up_proj: in an expert they share one "
+                "adapter."
+            )
+        parts = self.spec.architecture.parts
+        kinds = {module_kind(linear.name) for part in parts for one in part.projections for linear in one.linears}
+        if absent := [kind for kind in lora.target_modules if kind not in kinds]:
+            raise UserError(f"'lora.target_modules' names {absent[0]}, which {self.folder.path} lacks. Remove it.")
 
     def _check_lora_options(self, lora: LoraConfig) -> None:
         trained = self.spec.trained_weights()
@@ -101,11 +119,11 @@ def open_adapter(path: Path, folder: ModelFolder) -> Adapter:
     Embeddings that it holds only because its vocabulary grew stay frozen, if we would start from the same. Any others
     train on, since a checkpoint holds only what trains.
     """
-    adapter = Adapter(path, folder.names)
+    adapter = Adapter(path, folder.declared.family)
     if adapter.vocab_size <= folder.architecture.vocab_size:
         return adapter
     same = [name for name in adapter.untrained_embeddings if not folder.has_weights or _is_base(adapter, folder, name)]
-    return Adapter(path, folder.names, without=same)
+    return Adapter(path, folder.declared.family, without=same)
 
 
 def _is_base(adapter: Adapter, folder: ModelFolder, name: str) -> bool:

@@ -27,6 +27,8 @@ class Piece(NamedTuple):
     counted: bool = True  # where several tensor or pipeline ranks hold a copy, true on exactly one
     partial: bool = False  # each tensor rank that holds a copy computes only a part of its gradient
     is_vector: bool = False  # files hold the weight with one axis
+    is_filter: bool = False  # [taps, channels] of a convolution, which files hold as [channels, 1, taps]
+    is_float32: bool = False  # whatever the dtype of the run or of the export
 
     @property
     def size(self) -> int:
@@ -65,6 +67,11 @@ class ParameterLayout:
     pieces: tuple[Piece, ...]
     trainable: bool = True
     flat: range | None = None  # sharding stage 3 stores only this range of the flattened tensor
+    of_experts: bool = False  # expert ranks hold different ones
+
+    @property
+    def is_float32(self) -> bool:
+        return any(piece.is_float32 for piece in self.pieces)
 
     @property
     def is_matrix(self) -> bool:
@@ -105,6 +112,14 @@ class ParameterLayout:
             for top, bottom, start, stop in boxes:
                 parts.append(piece.within(range(top + down, bottom + down), range(start + across, stop + across)))
         return replace(self, pieces=tuple(part for part in parts if part), flat=flat)
+
+    def stacked(self) -> list["ParameterLayout"]:
+        """The matrices that lie one above the other in a whole tensor: one for each expert, or else only itself."""
+        by_top: dict[int, list[Piece]] = {}
+        for piece in self.pieces:
+            by_top.setdefault(piece.local_row, []).append(piece._replace(local_row=0))
+        shape = self.shape[0] // len(by_top), self.shape[1]
+        return [replace(self, shape=shape, pieces=tuple(pieces)) for pieces in by_top.values()]
 
     def assemble(self, source: WeightSource, dtype: Any, prefix: str = "") -> np.ndarray:
         """Read the stored array from `source`, which names the weights `prefix` + name."""

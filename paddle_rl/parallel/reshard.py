@@ -8,7 +8,7 @@ from paddle import Tensor
 
 from paddle_rl.parallel.pieces import ParameterLayout
 from paddle_rl.parallel.reshard_plan import Exchange, ReshardPlan, Transfer
-from paddle_rl.parallel.sharding import Sharding
+from paddle_rl.parallel.shards import Shards
 from paddle_rl.parallel.storage import adopt, read_piece, release, write_piece
 from paddle_rl.parallel.world import World
 
@@ -27,7 +27,7 @@ class ReshardController:
         self,
         plan: ReshardPlan,
         world: World,
-        trained: Sharding | None,
+        trained: Shards | None,
         rollout: Mapping[str, Tensor],
         layouts: Mapping[str, ParameterLayout],
     ) -> None:

@@ -14,9 +14,9 @@ LayoutsAt = Callable[[Place], Mapping[str, ParameterLayout]]
 class Holder(NamedTuple):
     """A distinct part of the training weights. Every data-parallel replica has one of each."""
 
-    stage: int
+    place: Place
+    of_experts: bool  # without, `place` is that of the first expert rank
     flat_slice: int | None  # None unless sharding stage 3 cuts the weights
-    tensor_rank: int
 
 
 class Transfer(NamedTuple):
@@ -52,24 +52,23 @@ class ReshardPlan:
 
     def sender(self, holder: Holder, receiver: int) -> int:
         """The copy of `holder` in the receiver's own replica. Generating ranks are dealt out to the replicas."""
-        data, _, sharding, _ = self.layout.coordinates(receiver % self.layout.ranks)
-        own_slice = sharding if holder.flat_slice is None else holder.flat_slice
-        return self.layout.rank_at(data, holder.stage, own_slice, holder.tensor_rank)
+        seat = self.layout.seat(receiver % self.layout.ranks, of_experts=holder.of_experts)
+        own_slice = seat.sharding_rank if holder.flat_slice is None else holder.flat_slice
+        return self.layout.rank_in_seat(holder.place, seat.data_rank, own_slice, of_experts=holder.of_experts)
 
     def exchanges(self, rank: int) -> list[Exchange]:
-        _, stage, sharding, tensor_rank = self.layout.coordinates(rank)
-        own = Holder(stage, sharding if self.layout.sharding_stage == 3 else None, tensor_rank)
-        served: defaultdict[int, list[int]] = defaultdict(list)  # by their rollout tensor rank
         targets = {other: place % self.rollout_tensor for place, other in enumerate(self.receivers)}
-        for other, target in targets.items():
-            if other != rank and self.sender(own, other) == rank:
-                served[target].append(other)
+        served: defaultdict[tuple[Holder, int], list[int]] = defaultdict(list)  # by their rollout tensor rank too
+        for holder in {holder for messages in self.rounds for holder, _ in messages}:
+            for other, target in targets.items():
+                if other != rank and self.sender(holder, other) == rank:
+                    served[holder, target].append(other)
         exchanges = []
         for messages in self.rounds:
             exchange = Exchange()
             for (holder, target), transfers in messages.items():
-                if holder == own and served[target]:
-                    exchange.sends.append((served[target], transfers))
+                if (holder, target) in served:
+                    exchange.sends.append((served[holder, target], transfers))
                 if target == targets.get(rank):
                     sender = self.sender(holder, rank)
                     if sender == rank:
@@ -87,14 +86,20 @@ def plan_reshard(
     limit = max(1, bucket_elements // 2)
     rounds: list[Round] = []
     load: defaultdict[Holder | int, int] = defaultdict(int)
+    # A round has one message between two ranks, so it keeps to one dtype and to one kind of holder.
+    kinds: defaultdict[tuple[bool, bool], list[tuple[Holder, int, Transfer]]] = defaultdict(list)
     for holder, target, transfer in _transfers(layouts_at, layout, rollout_tensor, limit):
-        size = transfer.source.size
-        if not rounds or max(load[holder], load[target]) + size > limit:
-            rounds.append({})
-            load.clear()
-        rounds[-1].setdefault((holder, target), []).append(transfer)
-        load[holder] += size
-        load[target] += size
+        kinds[holder.of_experts, transfer.source.is_float32].append((holder, target, transfer))
+    for moves in kinds.values():
+        for holder, target, transfer in moves:
+            size = transfer.source.size
+            if not load or max(load[holder], load[target]) + size > limit:
+                rounds.append({})
+                load.clear()
+            rounds[-1].setdefault((holder, target), []).append(transfer)
+            load[holder] += size
+            load[target] += size
+        load.clear()
     return ReshardPlan(layout, rollout_tensor, rounds, rollout_ranks)
 
 
@@ -106,25 +111,32 @@ def _transfers(
         for parameter in layouts_at(Place(rollout_tensor, target)).values():
             for piece in parameter.pieces:
                 wanted[piece.name].append((target, piece))
+    all_places = list(dict.fromkeys(map(layout.place, range(layout.ranks))))
     for stage in range(layout.pipeline):
-        by_tensor_rank = [layouts_at(layout.place(layout.rank_at(0, stage, 0, rank))) for rank in range(layout.tensor)]
+        by_place = {place: layouts_at(place) for place in all_places if place.stage == stage}
         # Parameter by parameter, so that a round keeps all of a stage's ranks busy.
-        for key in (key for key, parameter in by_tensor_rank[0].items() if parameter.trainable):
-            for tensor_rank, layouts in enumerate(by_tensor_rank):
-                for flat_slice, piece in _held_pieces(layouts[key], layout, limit):
+        for key in (key for key, parameter in next(iter(by_place.values())).items() if parameter.trainable):
+            for place, layouts in by_place.items():
+                for holder, piece in _held_pieces(layouts[key], place, layout, limit):
                     for target, needed in wanted[piece.name]:
                         if source := piece.within(needed.rows, needed.columns):
                             arrival = needed.within(source.rows, source.columns)
                             assert arrival is not None
-                            yield Holder(stage, flat_slice, tensor_rank), target, Transfer(key, source, arrival)
+                            yield holder, target, Transfer(key, source, arrival)
 
 
-def _held_pieces(parameter: ParameterLayout, layout: Layout, limit: int) -> Iterator[tuple[int | None, Piece]]:
+def _held_pieces(
+    parameter: ParameterLayout, place: Place, layout: Layout, limit: int
+) -> Iterator[tuple[Holder, Piece]]:
+    of_experts = parameter.of_experts and layout.expert > 1
+    if place.expert_rank and not of_experts:
+        return
     slices: dict[int | None, ParameterLayout] = {None: parameter}
-    if layout.sharding_stage == 3:
-        ranks = {index: layout.rank_at(0, 0, index, 0) for index in range(layout.sharding)}
-        slices = {index: parameter.flattened(layout.flat_range(parameter.size, rank)) for index, rank in ranks.items()}
+    first = layout.seat(0, of_experts=of_experts)
+    if first.sharding_stage == 3:
+        seats = (first._replace(sharding_rank=index) for index in range(first.sharding))
+        slices = {seat.sharding_rank: parameter.flattened(seat.flat_range(parameter.size)) for seat in seats}
     for flat_slice, stored in slices.items():
         for piece in stored.pieces:
             if piece.counted:
-                yield from ((flat_slice, part) for part in piece.split(limit))
+                yield from ((Holder(place, of_experts, flat_slice), part) for part in piece.split(limit))

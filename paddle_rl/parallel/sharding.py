@@ -23,7 +23,7 @@ from paddle_rl.parallel.buckets import Bucket, make_bucket, plan_buckets
 from paddle_rl.parallel.gradients import GradientBuffer, divert_gradients, sum_together
 from paddle_rl.parallel.pieces import ParameterLayout
 from paddle_rl.parallel.storage import adopt, dtype_name, flat_view, overwrite, release, unallocated_parameter
-from paddle_rl.parallel.world import Mesh
+from paddle_rl.parallel.world import Copies
 
 Parameters = Mapping[str, Tensor]
 Layouts = Mapping[str, ParameterLayout]
@@ -32,13 +32,11 @@ Layouts = Mapping[str, ParameterLayout]
 class Sharding(ABC):
     """What a rank stores (`layouts`, `storage`), and the part of that which it updates (`owned`, `weight`)."""
 
-    def __init__(self, model: nn.Layer, parameters: Parameters, layouts: Layouts, mesh: Mesh) -> None:
-        self.parameters, self.layouts, self.mesh = parameters, dict(layouts), mesh
+    def __init__(self, model: nn.Layer, parameters: Parameters, layouts: Layouts, copies: Copies) -> None:
+        self.parameters, self.layouts, self.copies = parameters, dict(layouts), copies
         self.trainable = [key for key, layout in layouts.items() if layout.trainable]
         self.owned = {key: layouts[key] for key in self.trainable}
         self.buckets: list[Bucket] = []
-        # Undoes the averaging of fleet's stage 3. All pipeline stages need the same, even one that is not sharded.
-        self.gradient_scale = float(mesh.layout.sharding) if mesh.layout.sharding_stage == 3 else 1.0
 
     def storage(self, key: str) -> Tensor:
         """The tensor that `layouts[key]` describes. Ask again after a forward pass."""
@@ -61,7 +59,7 @@ class Sharding(ABC):
 
     @abstractmethod
     def sum_gradients(self) -> None:
-        """Collective. Afterwards each owned gradient, times `gradient_scale`, is the sum over all replicas."""
+        """Collective. Afterwards each owned gradient is the sum over all replicas."""
 
     @abstractmethod
     def finish_update(self) -> None:
@@ -71,12 +69,12 @@ class Sharding(ABC):
 class Unsharded(Sharding):
     """No sharding: every rank holds and updates everything."""
 
-    def __init__(self, model: nn.Layer, parameters: Parameters, layouts: Layouts, mesh: Mesh) -> None:
-        super().__init__(model, parameters, layouts, mesh)
+    def __init__(self, model: nn.Layer, parameters: Parameters, layouts: Layouts, copies: Copies) -> None:
+        super().__init__(model, parameters, layouts, copies)
         sizes = {key: layouts[key].size for key in self.trainable}
         self.buckets = plan_buckets(sizes, shards=1)
         buffered = self.buckets
-        if mesh.data is None:  # nothing travels, so no gradient is worth copying into a larger buffer
+        if copies.data is None:  # nothing travels, so no gradient is worth copying into a larger buffer
             buffered = [make_bucket({key: size}, shards=1) for key, size in sizes.items()]
         self._buffers = [GradientBuffer(bucket, parameters) for bucket in buffered]
         for buffer in self._buffers:
@@ -89,8 +87,8 @@ class Unsharded(Sharding):
     def sum_gradients(self) -> None:
         for buffer in self._buffers:
             flat = buffer.flat()
-            if self.mesh.data is not None:
-                dist.all_reduce(flat, group=self.mesh.data)
+            if self.copies.data is not None:
+                dist.all_reduce(flat, group=self.copies.data)
 
     def finish_update(self) -> None:
         for buffer in self._buffers:
@@ -100,11 +98,11 @@ class Unsharded(Sharding):
 class ShardedOptimizerState(Sharding):
     """Stage 1: each rank updates its shard of every bucket, and receives that shard's gradient once per update."""
 
-    def __init__(self, model: nn.Layer, parameters: Parameters, layouts: Layouts, mesh: Mesh) -> None:
-        super().__init__(model, parameters, layouts, mesh)
+    def __init__(self, model: nn.Layer, parameters: Parameters, layouts: Layouts, copies: Copies) -> None:
+        super().__init__(model, parameters, layouts, copies)
         dtypes = {key: dtype_name(parameters[key]) for key in self.trainable}
-        self.buckets = plan_sharded_buckets(layouts, mesh.layout.sharding, dtypes)
-        self.owned = owned_layouts(layouts, self.buckets, mesh.sharding_rank)
+        self.buckets = plan_sharded_buckets(layouts, copies.seat.sharding, dtypes)
+        self.owned = owned_layouts(layouts, self.buckets, copies.seat.sharding_rank)
         self._buffers = [GradientBuffer(bucket, parameters) for bucket in self.buckets]
         self._shards: dict[GradientBuffer, Tensor] = {}  # this rank's part of each sum over the sharding ranks
         self._gradients: dict[str, Tensor] = {}  # views of the shards
@@ -128,9 +126,9 @@ class ShardedOptimizerState(Sharding):
         self._reduce_remaining()
         for buffer in self._buffers:
             shard = self._shard(buffer)
-            if self.mesh.data is not None:
-                dist.all_reduce(shard, group=self.mesh.data)
-            for key, part in buffer.bucket.slices(self.mesh.sharding_rank).items():
+            if self.copies.data is not None:
+                dist.all_reduce(shard, group=self.copies.data)
+            for key, part in buffer.bucket.slices(self.copies.seat.sharding_rank).items():
                 self._gradients[key] = flat_view(shard, part.in_shard)
 
     @paddle.no_grad()
@@ -151,7 +149,7 @@ class ShardedOptimizerState(Sharding):
             self._reduce(buffer)
 
     def _reduce(self, buffer: GradientBuffer) -> None:
-        buffer.reduce_scatter(self._shard(buffer), self.mesh.sharding)
+        buffer.reduce_scatter(self._shard(buffer), self.copies.sharding)
 
     def _shard(self, buffer: GradientBuffer) -> Tensor:
         if buffer not in self._shards:
@@ -163,12 +161,12 @@ class ShardedOptimizerState(Sharding):
         parameters = {key: self.parameters[key] for key in bucket.spans}
         (dtype,) = {parameter.dtype for parameter in parameters.values()}
         shard = paddle.zeros([bucket.shard_size], dtype)
-        for key, part in bucket.slices(self.mesh.sharding_rank).items():
+        for key, part in bucket.slices(self.copies.seat.sharding_rank).items():
             overwrite(flat_view(shard, part.in_shard), flat_view(parameters[key], part.in_tensor))
         for parameter in parameters.values():
             release(parameter)
         gathered = paddle.empty([bucket.size], dtype)
-        dist.stream.all_gather(gathered, shard, group=self.mesh.sharding)
+        dist.stream.all_gather(gathered, shard, group=self.copies.sharding)
         for key, span in bucket.spans.items():
             adopt(parameters[key], flat_view(gathered, span))
 
@@ -180,8 +178,8 @@ class ShardedGradients(ShardedOptimizerState):
     whatever order. A bucket that lacks a gradient waits for the end of the pass, and so do those before it.
     """
 
-    def __init__(self, model: nn.Layer, parameters: Parameters, layouts: Layouts, mesh: Mesh) -> None:
-        super().__init__(model, parameters, layouts, mesh)
+    def __init__(self, model: nn.Layer, parameters: Parameters, layouts: Layouts, copies: Copies) -> None:
+        super().__init__(model, parameters, layouts, copies)
         self._unsent = list(self._buffers)
 
     @paddle.no_grad()
@@ -225,20 +223,19 @@ def owned_layouts(layouts: Layouts, buckets: list[Bucket], rank: int) -> dict[st
 class ShardedWeights(Sharding):
     """Stage 3: each rank stores a flat slice of every parameter, and fleet gathers a layer while it runs."""
 
-    def __init__(self, model: nn.Layer, parameters: Parameters, layouts: Layouts, mesh: Mesh) -> None:
-        super().__init__(model, parameters, layouts, mesh)
-        rank = mesh.world.rank
-        self.layouts = {key: one.flattened(mesh.layout.flat_range(one.size, rank)) for key, one in layouts.items()}
+    def __init__(self, model: nn.Layer, parameters: Parameters, layouts: Layouts, copies: Copies) -> None:
+        super().__init__(model, parameters, layouts, copies)
+        self.layouts = {key: one.flattened(copies.seat.flat_range(one.size)) for key, one in layouts.items()}
         self.owned = {key: self.layouts[key] for key in self.trainable}
         self.buckets = plan_buckets({key: layout.size for key, layout in self.owned.items()}, shards=1)
-        for key in self.trainable:
-            if parameters[key].dtype != paddle.float32:
+        if any(parameters[key].dtype != paddle.float32 for key in self.trainable):  # fleet wants all or none
+            for key in self.trainable:
                 divert_gradients(parameters[key], key, self._add_to_main_grad)
         device = current_device()
         self._fleet = _Stage3(
             model,
             paddle.optimizer.SGD(parameters=list(parameters.values())),  # fleet wants one, but it never steps
-            mesh.sharding,
+            copies.sharding,
             device=device.kind if device.is_accelerator else "gpu",  # fleet knows no CPU ranks
             segment_size=0,
             pretrain_sync_models=False,
@@ -255,11 +252,12 @@ class ShardedWeights(Sharding):
         for key, layout in self.owned.items():
             if self.gradient(key) is None:
                 self.parameters[key].bw_storage = paddle.zeros(layout.stored_shape, "float32")
-        if self.mesh.data is None:
+            self.gradient(key).scale_(self.copies.seat.sharding)  # fleet has averaged it
+        if self.copies.data is None:
             return
         for bucket in self.buckets:
             gradients = [self.gradient(key) for key in bucket.spans]
-            for gradient, total in zip(gradients, sum_together(gradients, self.mesh.data), strict=True):
+            for gradient, total in zip(gradients, sum_together(gradients, self.copies.data), strict=True):
                 overwrite(gradient, total)
 
     def finish_update(self) -> None:

@@ -7,9 +7,9 @@ import json
 import logging
 import os
 import warnings
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from functools import cache
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import paddle
@@ -20,7 +20,7 @@ from paddle.distributed.fleet.utils import log_util
 
 from paddle_rl.device import current_device
 from paddle_rl.parallel.gloo import complete_gloo
-from paddle_rl.parallel.layout import Layout, Place
+from paddle_rl.parallel.layout import Layout, Place, Seat
 from paddle_rl.parallel.links import Links
 from paddle_rl.parallel.watchdog import Watchdog
 from paddle_rl.tensors import to_tensor
@@ -164,6 +164,14 @@ def _arrange_first_ranks(layout: Layout, strategy: Any) -> None:
     fleet.fleet._hcg = _FirstRanks(topology, strategy.hybrid_configs)
 
 
+class Copies(NamedTuple):
+    """The replicas that hold the same tensors as this rank, and their groups."""
+
+    seat: Seat
+    data: Any
+    sharding: Any
+
+
 class Mesh:
     """The process groups of the training layout and the rollout layout. A group of one rank is None."""
 
@@ -174,7 +182,6 @@ class Mesh:
         grouped, layout = layout is not None and world.ranks > 1, layout or Layout(data=world.ranks)
         self.world, self.layout, self.place = world, layout, layout.place(world.rank)
         self.replica = layout.replica(world.rank)
-        self.data_rank, _, self.sharding_rank, _ = layout.coordinates(world.rank)
         self.rollout_place = Place(rollout_tensor, world.rank % rollout_tensor)
         self.rollout_replica, self.rollout_replicas = world.rank // rollout_tensor, world.ranks // rollout_tensor
         self.data: Any = None
@@ -182,6 +189,9 @@ class Mesh:
         self.tensor: Any = None
         self.end_stages: Any = None  # the first and last stage, which share tied embeddings
         self.rollout: Any = None
+        self.expert: Any = None
+        self._expert_data: Any = None
+        self._expert_sharding: Any = None
         if grouped:
             self._start_fleet()
 
@@ -191,9 +201,13 @@ class Mesh:
         mesh = cls(world, None, tensor)
         mesh.layout = Layout(data=world.ranks // tensor, tensor=tensor)
         mesh.place, mesh.replica = mesh.rollout_place, mesh.rollout_replica
-        mesh.data_rank = mesh.replica
         mesh.tensor = mesh.rollout = tensor_group
         return mesh
+
+    def copies(self, *, of_experts: bool) -> Copies:
+        if of_experts and self.expert is not None:
+            return Copies(self.layout.seat(self.world.rank, of_experts=True), self._expert_data, self._expert_sharding)
+        return Copies(self.layout.seat(self.world.rank), self.data, self.sharding)
 
     def _start_fleet(self) -> None:
         layout, everyone = self.layout, range(self.world.ranks)
@@ -231,9 +245,27 @@ class Mesh:
             self.rollout = own_group(
                 self.world.rank, [everyone[start : start + degree] for start in everyone[::degree]]
             )
+        if layout.expert > 1:
+            self._make_expert_groups()
         stages = topology.get_pipe_parallel_group() if layout.pipeline > 1 else None
         if not self.world.is_part:
             open_communicator(None)
-        for group in self.data, self.sharding, self.tensor, stages, self.end_stages, self.rollout:
+        of_experts = self.expert, self._expert_data, self._expert_sharding
+        for group in self.data, self.sharding, self.tensor, stages, self.end_stages, self.rollout, *of_experts:
             if group is not None:
                 open_communicator(group)
+
+    def _make_expert_groups(self) -> None:
+        """Fleet's own topology for experts allows no data parallelism, and cuts its groups across the tensor ranks."""
+        layout = self.layout
+
+        def group_of_ranks_alike_in(features: Callable[[int, Seat], Hashable]) -> Any:
+            members: dict[Hashable, list[int]] = {}
+            for rank in range(layout.ranks):
+                at, seat = layout.coordinates(rank), layout.seat(rank, of_experts=True)
+                members.setdefault((at.stage, at.tensor, features(layout.expert_rank(rank), seat)), []).append(rank)
+            return own_group(self.world.rank, members.values())
+
+        self.expert = group_of_ranks_alike_in(lambda expert, seat: seat)
+        self._expert_data = group_of_ranks_alike_in(lambda expert, seat: (expert, seat.sharding_rank))
+        self._expert_sharding = group_of_ranks_alike_in(lambda expert, seat: (expert, seat.data_rank))

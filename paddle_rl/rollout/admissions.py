@@ -4,10 +4,9 @@ import json
 from dataclasses import dataclass, field
 from typing import Protocol
 
-import numpy as np
-
 from paddle_rl.agents.base import Key
 from paddle_rl.engine import Request
+from paddle_rl.parallel.transfer import from_bytes, to_bytes
 from paddle_rl.records import Sampling
 
 
@@ -21,22 +20,27 @@ class Admissions:
 
     def to_bytes(self) -> bytes:
         # A group's samples share their prompt.
-        arrays = {id(ids): ids for one in self.requests for ids in (one.token_ids, one.response)}
+        arrays = {
+            id(ids): ids
+            for one in self.requests
+            for ids in (one.token_ids, one.response, one.routes)
+            if ids is not None
+        }
         places = {identity: place for place, identity in enumerate(arrays)}
         requests = [
             vars(one)
             | {"token_ids": places[id(one.token_ids)], "response": places[id(one.response)]}
-            | {"sampling": vars(one.sampling)}
+            | {"sampling": vars(one.sampling), "routes": places.get(id(one.routes))}
             for one in self.requests
         ]
-        head = json.dumps([[len(ids) for ids in arrays.values()], requests, self.ended, self.is_final], default=int)
-        return b"".join([head.encode(), b"\n", *(np.asarray(ids, np.int64).tobytes() for ids in arrays.values())])
+        head = json.dumps([requests, self.ended, self.is_final], default=int)
+        return head.encode() + b"\n" + to_bytes({str(place): array for place, array in enumerate(arrays.values())})
 
     @staticmethod
     def from_bytes(message: bytes) -> "Admissions":
-        head, _, tokens = bytes(message).partition(b"\n")
-        lengths, described, ended, is_final = json.loads(head)
-        arrays = np.split(np.frombuffer(tokens, np.int64), np.cumsum(lengths, dtype=np.int64))
+        head, _, body = bytes(message).partition(b"\n")
+        described, ended, is_final = json.loads(head)
+        arrays = {int(place): array for place, array in from_bytes([body]).items()}
         requests = [
             Request(
                 token_ids=arrays[one["token_ids"]],
@@ -46,6 +50,7 @@ class Admissions:
                 episode=tuple(one["episode"]),
                 response=arrays[one["response"]],
                 pause_at=one["pause_at"],
+                routes=arrays.get(one["routes"]),
             )
             for one in described
         ]

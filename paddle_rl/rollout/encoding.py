@@ -9,7 +9,7 @@ import numpy as np
 from paddle_rl.parallel.transfer import Arrays
 from paddle_rl.records import Activity, Dialogue, EpisodeSummary, Prompt, Sample, Score, TokenPath
 
-_OF_SAMPLE = ("token_ids", "logprobs", "train_mask", "versions")
+_OF_SAMPLE = ("token_ids", "logprobs", "train_mask", "versions", "routes")
 _TEXTS = ("text", "raw_text")
 
 
@@ -27,6 +27,8 @@ def sample_arrays(sample: Sample, *, with_text: bool) -> Arrays:
     arrays = {name: getattr(sample, name) for name in _OF_SAMPLE if getattr(sample, name) is not None}
     for place, branch in enumerate(sample.branches or ()):
         arrays |= {f"branch {place}": branch.token_ids, f"mask {place}": branch.train_mask}
+        if branch.routes is not None:
+            arrays[f"routes {place}"] = branch.routes
     if with_text and sample.dialogue:
         arrays["dialogue"] = json_array(vars(sample.dialogue))
     if with_text:
@@ -36,7 +38,9 @@ def sample_arrays(sample: Sample, *, with_text: bool) -> Arrays:
 
 def sample_from(arrays: Arrays, summary: EpisodeSummary) -> Sample:
     places = range(sum(name.startswith("branch ") for name in arrays))
-    branches = [TokenPath(arrays[f"branch {place}"], arrays[f"mask {place}"]) for place in places]
+    branches = [
+        TokenPath(arrays[f"branch {place}"], arrays[f"mask {place}"], arrays.get(f"routes {place}")) for place in places
+    ]
     return Sample(
         prompt=summary.prompt,
         group=summary.group,
@@ -46,6 +50,7 @@ def sample_from(arrays: Arrays, summary: EpisodeSummary) -> Sample:
         logprobs=arrays["logprobs"],
         train_mask=arrays["train_mask"],
         versions=arrays.get("versions"),
+        routes=arrays.get("routes"),
         branches=branches if summary.activity else None,
         activity=summary.activity,
         dialogue=Dialogue(**json.loads(arrays["dialogue"].tobytes())) if "dialogue" in arrays else None,

@@ -37,9 +37,10 @@ class LocalGenerator:
         self.engine: Engine | PaddleNLPEngine | ServerEngine
         if isinstance(model, VLLMServer):
             self.engine = ServerEngine(model, tokenizer, config.max_sequences)
+        elif isinstance(model, Decoder):
+            self.engine = Engine(model, tokenizer, config.max_sequences, config.kv_cache_tokens, config.routing_replay)
         else:
-            engine = Engine if isinstance(model, Decoder) else PaddleNLPEngine
-            self.engine = engine(model, tokenizer, config.max_sequences, config.kv_cache_tokens)
+            self.engine = PaddleNLPEngine(model, tokenizer, config.max_sequences, config.kv_cache_tokens)
         self._peers = peers
 
     def play(

@@ -11,9 +11,10 @@ from paddle_rl.agents import Agent, Policy
 from paddle_rl.agents.base import Key
 from paddle_rl.background_loop import BackgroundLoop
 from paddle_rl.engine import Request
-from paddle_rl.records import Completion, Ints, Sampling
+from paddle_rl.records import Completion, Ints, Routes, Sampling
 from paddle_rl.rollout.playing import Episodes, Group, GroupRequest, OnGroup, Paused
 from paddle_rl.rollout.turns import NOT_BEGUN, Turns
+from paddle_rl.text.tokenizer import shared_length
 
 logger = logging.getLogger(__name__)
 
@@ -120,6 +121,8 @@ class _PausingModel:
         self.max_positions = episodes.max_positions
         self.completions = dict(recorded.completions)
         self._not_replayed = set(self.completions)
+        self._contexts: dict[Key, Ints] = {}
+        self._routed: list[tuple[Ints, Routes]] = []  # what earlier rounds have computed
         self._budget = episodes.budget
         self._drawing = asyncio.Lock()
         self._next_round: asyncio.Future[None] | None = None
@@ -133,6 +136,7 @@ class _PausingModel:
         self, token_ids: Ints, sampling: Sampling, key: Key, *, episode: Key, is_last: bool
     ) -> Completion:
         completion = self.completions.setdefault(key, NOT_BEGUN)
+        self._contexts[key] = token_ids
         # A resume may have lowered the limit below what an open turn has already.
         if not completion.is_paused or len(completion.token_ids) < sampling.max_new_tokens:
             self._not_replayed.discard(key)
@@ -148,9 +152,15 @@ class _PausingModel:
                     await self._pause(episode)
                     continue
                 pause_at = len(completion.token_ids) + self._budget
-                request = Request(token_ids, sampling, key, is_last, episode, completion.token_ids, pause_at)
+                routes = self._earlier_routes(np.concatenate([token_ids, completion.token_ids]))
+                request = Request(token_ids, sampling, key, is_last, episode, completion.token_ids, pause_at, routes)
                 self.completions[key] = self._extended(completion, await self._episodes.complete(request))
         return completion
+
+    def _earlier_routes(self, token_ids: Ints) -> Routes | None:
+        """Newer weights send a context to the experts that it had, so that an episode stays one path."""
+        known = (routes[: shared_length(earlier, token_ids[:-1])] for earlier, routes in self._routed)
+        return max(known, key=len, default=None)
 
     def _extended(self, before: Completion, now: Completion) -> Completion:
         assert before.versions is not None
@@ -169,6 +179,10 @@ class _PausingModel:
 
     def wake(self) -> None:
         self._budget = self._episodes.budget
+        drawn = [(context, self.completions[key]) for key, context in self._contexts.items()]
+        self._routed = [
+            (np.concatenate([context, one.token_ids]), one.routes) for context, one in drawn if one.routes is not None
+        ]
         if self._next_round and not self._next_round.done():
             self._next_round.set_result(None)
 

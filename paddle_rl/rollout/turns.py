@@ -25,6 +25,9 @@ class Turns:
     def to_arrays(self) -> Arrays:
         completions = [NOT_BEGUN, *self.completions.values()]
         arrays = {name: np.concatenate([getattr(one, name) for one in completions]) for name in _PER_TOKEN}
+        for place, completion in enumerate(self.completions.values()):
+            if completion.routes is not None:
+                arrays[f"routes {place}"] = completion.routes
         turns = [
             [list(map(int, key)), len(one.token_ids), one.finish, one.text, one.raw_text, one.is_paused]
             for key, one in self.completions.items()
@@ -34,8 +37,11 @@ class Turns:
     @staticmethod
     def from_arrays(arrays: Arrays) -> "Turns":
         described, completions, start = json.loads(arrays["turns"].tobytes()), {}, 0
-        for key, length, finish, text, raw_text, is_paused in described["turns"]:
+        for place, (key, length, finish, text, raw_text, is_paused) in enumerate(described["turns"]):
             token_ids, logprobs, versions = (arrays[name][start : start + length] for name in _PER_TOKEN)
-            completions[tuple(key)] = Completion(token_ids, logprobs, finish, text, raw_text, versions, is_paused)
+            routes = arrays.get(f"routes {place}")
+            completions[tuple(key)] = Completion(
+                token_ids, logprobs, finish, text, raw_text, versions, is_paused, routes
+            )
             start += length
         return Turns(completions, described["has_ended"])

@@ -1,7 +1,7 @@
 """Turn a checkpoint into model folders. Needs no Paddle, and little memory."""
 
 import shutil
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 from functools import cached_property
 from pathlib import Path
 from typing import Any, Literal
@@ -12,7 +12,7 @@ from paddle_rl.config.models import LoraConfig
 from paddle_rl.errors import UserError
 from paddle_rl.hub import resolve_model
 from paddle_rl.models.adapters import write_adapter
-from paddle_rl.models.folder import ModelFolder
+from paddle_rl.models.folder import FileLayout, ModelFolder
 from paddle_rl.models.paddlenlp.folder import (
     Outline,
     PaddleNLPFolder,
@@ -52,6 +52,8 @@ def describe_role(plan: RolePlan) -> dict[str, Any]:
         "quantization": spec.quantization,
         "frozen_layers": spec.frozen_layers,
         "paddlenlp": spec.outline._asdict() if isinstance(spec, PaddleNLPSpec) else None,
+        "file_layout": asdict(plan.folder.file_layout),
+        "carries_weights": bool(plan.folder.carried),
     }
 
 
@@ -118,7 +120,9 @@ class _RoleExport:
         elif for_paddlenlp:
             write_paddlenlp_model(folder, spec, self, settings)
         else:
-            write_model(folder, spec, self, settings)
+            layout = FileLayout(**self.saved.state.get("file_layout", {}))
+            carried = self._base.carried if self.saved.state.get("carries_weights") else {}
+            write_model(folder, spec, self, settings, layout, carried)
         self._compare_with_base(folder)
         self._copy_tokenizer(folder)
         if for_paddlenlp:
@@ -145,15 +149,19 @@ class _RoleExport:
         return PaddleNLPFolder(path, Outline.from_json(outline)) if outline else ModelFolder(path)
 
     @cached_property
-    def _starting(self) -> WeightSource:
+    def _base(self) -> ModelFolder:
         state = self.saved.state
         path, revision = (self.base, None) if self.base else (state["base"], state["revision"])
         folder = self._open(resolve_model(path, key="--base", revision=revision))
         if folder.weights.fingerprint != state["base_fingerprint"]:
             raise UserError(f"{path} is not the model that {self.saved.path} was trained from. Name that with --base.")
+        return folder
+
+    @cached_property
+    def _starting(self) -> WeightSource:
         if isinstance(self.spec, PaddleNLPSpec):
-            return PaddleNLPWeights(folder, self.spec)
-        return RoundedWeights(StartingWeights(folder, self.spec), self.spec)
+            return PaddleNLPWeights(self._base, self.spec)
+        return RoundedWeights(StartingWeights(self._base, self.spec), self.spec)
 
     def _compare_with_base(self, folder: Path) -> None:
         """The files as written must have each weight of the starting model, in its shape but for added tokens."""

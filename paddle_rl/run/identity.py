@@ -12,19 +12,21 @@ from paddle_rl.config.methods import METHODS
 from paddle_rl.config.rewards import ModelRewardConfig, RewardConfig, qualified_name, reward_identity
 from paddle_rl.config.schema import Config
 from paddle_rl.data.prompts import Prompts
+from paddle_rl.models.architecture import Architecture
 from paddle_rl.models.families.family import LLAMA_DEFAULTS
 from paddle_rl.models.folder import ModelFolder
 from paddle_rl.models.paddlenlp.folder import ONE_DEVICE_SETTINGS, Outline, PaddleNLPFolder
 from paddle_rl.models.parts import GatedMLP
-from paddle_rl.models.rope import rope_settings
+from paddle_rl.models.rope import ROPE_KEYS, rope_settings
 from paddle_rl.models.settings_file import NativeModel
 from paddle_rl.text.tokenizer import Tokenizer
 from paddle_rl.training.plan import ModelPlan, RolePlan, scorer_key
 from paddle_rl.weights.checkpoint import Checkpoint
+from paddle_rl.weights.settings_file import Settings
 
 _FREE_FORM = ("only.", "arguments.", "rubric.", "request.")  # compared whole, since their keys are the user's
 _NAMES_CODE = re.compile(r"rewards\.\d+\.function|algorithm\.(estimator|loss)")
-_ROPE_KEYS = ("factor", "low_freq_factor", "high_freq_factor", "original_max_position_embeddings")
+_ROPE_KEYS = (*ROPE_KEYS["llama3"], *ROPE_KEYS["yarn"])
 _STANDARD_KEYS = {*NativeModel.model_fields, *LLAMA_DEFAULTS, "sliding_window"}  # any others are a family's own
 # Of a model in PaddleNLP's own class, every other setting may shape the computation.
 _INERT_KEYS = (
@@ -110,7 +112,7 @@ def _computation(folder: ModelFolder) -> dict[str, Any]:
     if isinstance(folder, PaddleNLPFolder):
         return {key: value for key, value in folder.settings.items() if key not in _INERT_KEYS}
     model, settings = folder.declared, folder.declared.family.complete(folder.settings)
-    attention, mlp, rope = model.attention, model.find(GatedMLP), rope_settings(settings)
+    attention, mlp, rope = model.attention, model.find(GatedMLP), rope_settings(settings, model.family)
     return {
         **{key: settings[key] for key in model.family.defaults if key not in _STANDARD_KEYS},
         "model_type": model.model_type,
@@ -124,7 +126,18 @@ def _computation(folder: ModelFolder) -> dict[str, Any]:
         "rope_type": rope["rope_type"],
         "rope_theta": rope["rope_theta"],
         **{f"rope {key}": rope[key] for key in _ROPE_KEYS if key in rope and rope["rope_type"] != "default"},
+        **_as_resolved(settings, model),
     }
+
+
+def _as_resolved(settings: Settings, model: Architecture) -> dict[str, Any]:
+    """A family's own keys for which a file may have its say in another place."""
+    resolved: dict[str, Any] = {}
+    if "partial_rotary_factor" in model.family.defaults:
+        resolved["partial_rotary_factor"] = rope_settings(settings, model.family)["partial_rotary_factor"]
+    if model.window_rope:
+        resolved["rope_local_base_freq"] = rope_settings(settings, model.family, in_window=True)["rope_theta"]
+    return resolved
 
 
 def _agent_identity(agent: AgentConfig | None) -> str:
@@ -156,7 +169,7 @@ def _reward_model_contents(reward: RewardConfig, plan: ModelPlan, key: str) -> d
     if model is None:
         return {}
     # The pad token and the length decide where a conversation's score is read, and whether it has one.
-    scoring = {name: model.folder.settings.get(name) for name in ("pad_token_id", "max_position_embeddings")}
+    scoring = {name: model.folder.text_settings.get(name) for name in ("pad_token_id", "max_position_embeddings")}
     contents: dict[str, Any] = _tokenizer_identity(Tokenizer.load(model.folder.path), f" of {key}")
     del contents[f"stop tokens of {key}"]
     return contents | {f"config.json of {key}": _computation(model.folder) | scoring}

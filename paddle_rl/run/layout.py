@@ -1,6 +1,7 @@
 """Choose the layout that a config asks for, or say which would fit its models."""
 
-from collections.abc import Iterable
+import math
+from collections.abc import Iterable, Sequence
 
 from paddle_rl.config.parallel import ParallelConfig
 from paddle_rl.errors import UserError
@@ -31,6 +32,8 @@ def choose_layout(parallel: ParallelConfig, ranks: int, plan: ModelPlan) -> tupl
             f"tensor × pipeline × sharding is {used}, which does not divide the {running}; "
             f"`python -m paddle.distributed.launch --nproc_per_node {needed} tools/run_rl.py …` starts {needed}"
         )
+    if not problem:
+        _check_expert_degree(parallel, ranks, models)
     if problem:
         fits = ", ".join(f"({tensor}, {pipeline})" for tensor, pipeline in fitting_degrees(models, ranks))
         raise UserError(
@@ -48,8 +51,30 @@ def choose_layout(parallel: ParallelConfig, ranks: int, plan: ModelPlan) -> tupl
             f"parallel.rollout_tensor must divide both the {generating} ranks and {split}. It can be {choices}."
         )
     stage = parallel.sharding_stage if parallel.sharding > 1 else 0
-    layout = Layout(ranks // used, parallel.pipeline, parallel.sharding, parallel.tensor, stage, parallel.sequence)
+    layout = Layout(
+        ranks // used, parallel.pipeline, parallel.sharding, parallel.tensor, stage, parallel.sequence, parallel.expert
+    )
     return layout, rollout_tensor
+
+
+def _check_expert_degree(parallel: ParallelConfig, ranks: int, models: Sequence[Architecture]) -> None:
+    if parallel.expert > 1 and not any(model.mixture for model in models):
+        raise UserError(
+            "parallel.expert has no effect: no model that the training ranks split is a mixture. Remove it."
+        )
+    replicas = ranks // (parallel.tensor * parallel.pipeline)
+    if parallel.expert not in (degrees := expert_degrees(models, replicas)):
+        experts = " and ".join(sorted({str(model.mixture.experts) for model in models if model.mixture}))
+        raise UserError(
+            f"parallel.expert must divide both ranks ÷ (tensor × pipeline), which is {replicas}, and the {experts} "
+            f"experts. It can be {', '.join(map(str, degrees))}."
+        )
+
+
+def expert_degrees(models: Iterable[Architecture], replicas: int) -> list[int]:
+    counts = [model.mixture.experts for model in models if model.mixture]
+    common = math.gcd(replicas, *counts) if counts else 1
+    return [degree for degree in range(1, common + 1) if common % degree == 0]
 
 
 def training_ranks(parallel: ParallelConfig, ranks: int) -> int:

@@ -7,11 +7,13 @@ from itertools import product
 
 from paddle_rl.config.parallel import ParallelConfig
 from paddle_rl.config.schema import Config
+from paddle_rl.engine.states import state_slots
 from paddle_rl.errors import UserError
+from paddle_rl.models.parts import DeltaNet
 from paddle_rl.models.spec import ModelSpec
 from paddle_rl.parallel.buckets import bucket_capacity
 from paddle_rl.parallel.layout import Layout, Place
-from paddle_rl.run.layout import choose_layout, fitting_degrees, generating_layout
+from paddle_rl.run.layout import choose_layout, expert_degrees, fitting_degrees, generating_layout
 from paddle_rl.training.plan import ModelPlan, RolePlan
 from paddle_rl.weights.rounding import BYTES_PER_ELEMENT
 
@@ -150,15 +152,18 @@ class _PipelineStage:
         return set(actor.spec.shared_tensors(role.spec, self.place))
 
     def _footprint(self, role: RolePlan, trained: bool) -> Footprint:
-        place, borrowed, shards = self._place_of(role), self._borrowed(role), self.layout.sharding
-        stage = self.layout.sharding_stage if role.split else 0
-        weights = sum(size for key, size in self._weight_bytes(role.spec, place).items() if key not in borrowed)
-        if stage == 3 and not role.spec.quantization:
-            weights /= shards
-        sizes = [layout.size for layout in role.spec.layouts(place).values() if layout.trainable]
-        if not trained or not sizes:
+        place, borrowed = self._place_of(role), self._borrowed(role)
+        layouts, seats = role.spec.layouts(place), {one: self.layout.seat(0, of_experts=one) for one in (False, True)}
+        weights = 0.0
+        for key, size in self._weight_bytes(role.spec, place).items():
+            seat = seats[layouts[key].of_experts]
+            is_cut = role.split and seat.sharding_stage == 3 and not role.spec.quantization
+            weights += 0 if key in borrowed else size / (seat.sharding if is_cut else 1)
+        seated = [(layout.size, seats[layout.of_experts]) for layout in layouts.values() if layout.trainable]
+        if not trained or not seated:
             return Footprint(weights)
-        kept_gradients = sum(sizes) / shards if stage >= 2 else sum(sizes)
+        sizes, stage = [size for size, _ in seated], self.layout.sharding_stage
+        kept_gradients = sum(size / (seat.sharding if stage >= 2 else 1) for size, seat in seated)
         # A parameter's gradient is made whole before it is added to the others, or sent away.
         passing_gradients = max(sizes)
         if stage == 2:
@@ -169,7 +174,7 @@ class _PipelineStage:
         return Footprint(
             weights=weights,
             gradients=4 * (kept_gradients + passing_gradients),
-            optimizer=state * sum(sizes) / shards,
+            optimizer=state * sum(size / seat.sharding for size, seat in seated),
             largest_state=state * max(sizes),
         )
 
@@ -204,7 +209,9 @@ class _PipelineStage:
                 kept = len(by_block) * model.hidden_size / shares
             per_row += kept * (place.stages - place.stage)  # the micro-batches that a stage has in flight
         head = HEAD_CHUNK_BYTES[self.work.device_class] if place.is_last_stage else 0
-        return self._rows() * per_row * self.work.element + head
+        delta_net = model.find(DeltaNet)
+        scan = delta_net.scratch_bytes(place) if delta_net else 0
+        return self._rows() * (per_row * self.work.element + scan) + head
 
     def _generation(self) -> float:
         rollout, model = self.config.rollout, self.plan.actor.spec.architecture
@@ -220,7 +227,10 @@ class _PipelineStage:
             contexts = sequences * (self.work.prompt_tokens + self.config.max_episode_tokens)
             gathered = min(GATHERED_BYTES, contexts * max(token_by_layer, default=0))
         logits = 3 * sequences * model.vocab_size * 4  # three float32 copies while sampling
-        return (rollout.kv_cache_tokens or tokens) * sum(token_by_layer) + gathered + logits
+        state_by_layer = [state.bytes for state in model.states(self.rollout_tensor)]
+        slots = state_slots(sequences, sequences if self.config.agent else 0)
+        states = slots * sum(state_by_layer) + 4 * sequences * max(state_by_layer, default=0)  # a step's copies of one
+        return (rollout.kv_cache_tokens or tokens) * sum(token_by_layer) + gathered + logits + states
 
 
 def suggest_layout(
@@ -258,13 +268,15 @@ def _arrangements(config: Config, plan: ModelPlan, ranks: int) -> Iterator[tuple
         if tensor > NODE_RANKS:
             continue
         sharding = ranks // (tensor * pipeline) if config.trains else 1
-        for stage in _sharding_stages(config, sharding):
+        experts = expert_degrees(models, ranks // (tensor * pipeline))
+        for stage, expert in product(_sharding_stages(config, sharding), experts):
             own = {
                 "tensor": tensor,
                 "sequence": tensor > 1,
                 "pipeline": pipeline,
                 "sharding": sharding,
                 "sharding_stage": stage,
+                "expert": expert,
                 "rollout_tensor": None if rollout == tensor else rollout,
                 "offload": offload,
             }
@@ -282,6 +294,7 @@ def _cost(arrangement: tuple[ParallelConfig, bool]) -> float:
     """A rough order of what each measure takes from speed."""
     parallel, recompute = arrangement
     splitting = 0.1 * math.log2(parallel.tensor) + 0.2 * math.log2(parallel.pipeline)
+    splitting += 0.03 * math.log2(parallel.expert)
     resharding = 0.0 if parallel.rollout_tensor is None else 0.03 + 0.1 * math.log2(parallel.rollout_tensor)
     recomputing = 0.25 if recompute else 0.0
     return splitting + resharding + STAGE_COSTS[parallel.sharding_stage] + 0.06 * len(parallel.offload) + recomputing

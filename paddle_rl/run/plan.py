@@ -56,6 +56,8 @@ def _plan_actor(config: Config, tokenizer: Tokenizer, weights: bool, *, value_he
         if isinstance(spec, PaddleNLPSpec):
             raise UserError(f"actor.path: a reward model must be of a native family ({', '.join(FAMILIES)}).")
         spec = replace(spec, lm_head=False, value_head=True, scores_sequences=True)
+    if not config.rollout.routing_replay and spec.architecture.mixture is None:
+        raise UserError(f"rollout.routing_replay has no effect: {actor.path} is not a native mixture. Remove it.")
     _require_added_tokens(actor, tokenizer)
     return _with_vocabulary(replace(actor, spec=spec), tokenizer.vocab_size)
 
@@ -89,6 +91,11 @@ def model_notices(config: Config, plan: ModelPlan) -> Iterator[str]:
         )
     if (config.rollout.top_k or 0) >= plan.actor.spec.architecture.vocab_size:
         yield f"rollout.top_k has no effect: the actor has only {plan.actor.spec.architecture.vocab_size} tokens."
+    if plan.actor.spec.architecture.mixture and config.rollout.server and config.method == "rl":
+        yield (
+            "The server does not report which experts it chose, so there is no routing replay: the trainer chooses its "
+            "own, and now and then others. algorithm.correction can make up for that."
+        )
     for role in filter(None, (plan.actor, plan.critic)):
         if role.spec.lora and role.spec.lora.dropout and config.generates:
             yield f"{role.name}.lora.dropout is unused: RL runs without dropout, to train what it sampled."

@@ -7,6 +7,7 @@ from typing import NamedTuple
 from paddle_rl.config.parallel import ParallelConfig
 from paddle_rl.config.schema import Config
 from paddle_rl.errors import UserError
+from paddle_rl.models.parts import MixtureOfExperts
 from paddle_rl.parallel.layout import Place
 from paddle_rl.run.layout import choose_layout
 from paddle_rl.run.memory import Workload, estimate_memory
@@ -50,6 +51,12 @@ def _parameters(role: RolePlan) -> int:
     return sum(layout.size for layout in role.spec.layouts(Place()).values())
 
 
+def _active_parameters(role: RolePlan) -> int:
+    """Those that a token meets."""
+    mixtures = (part for part in role.spec.architecture.parts if isinstance(part, MixtureOfExperts))
+    return _parameters(role) - sum(mixture.idle_parameters for mixture in mixtures)
+
+
 def _step_tokens(config: Config, work: Workload) -> int:
     rollout = config.rollout
     return rollout.prompts_per_step * (work.prompt_tokens + rollout.samples_per_prompt * config.max_episode_tokens)
@@ -57,11 +64,11 @@ def _step_tokens(config: Config, work: Workload) -> int:
 
 def _training(config: Config, plan: ModelPlan, work: Workload) -> float:
     """A pass takes two operations for each parameter and token. The backward pass of frozen weights counts as one."""
-    passes = _parameters(plan.reference) if plan.reference else 0
+    passes = _active_parameters(plan.reference) if plan.reference else 0
     for role in filter(None, (plan.actor, plan.critic)):
         for_update = (2 if role.spec.lora else 3) + role.recompute
         before_update = role is plan.critic or config.train.mini_batch_prompts is not None
-        passes += _parameters(role) * (for_update * config.train.epochs_per_rollout + before_update)
+        passes += _active_parameters(role) * (for_update * config.train.epochs_per_rollout + before_update)
     return 2.0 * passes * _step_tokens(config, work)
 
 
@@ -77,6 +84,7 @@ def _generation(config: Config, plan: ModelPlan, work: Workload, ranks: int, ten
     context = mean_context * sum(cache.elements for cache in actor.spec.architecture.caches(1))
     elements_read = decoding_steps * _parameters(actor) / tensor + responses * length * context / ranks
     # Each round computes again what its open episodes have so far.
-    passes = _parameters(actor) * (1 + (rounds - 1) / 2) + sum(map(_parameters, plan.reward_models.values()))
+    passes = _active_parameters(actor) * (1 + (rounds - 1) / 2)
+    passes += sum(map(_active_parameters, plan.reward_models.values()))
     reading = elements_read * work.element * OPERATIONS_PER_BYTE[work.device_class]
     return reading + 2.0 * passes * _step_tokens(config, work) / ranks

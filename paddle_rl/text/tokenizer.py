@@ -191,7 +191,10 @@ class Tokenizer:
     def _find_stop_tokens(self, model_folder: Path, config: TokenizerConfig) -> frozenset[int]:
         ids: list[int | None] = []
         for name in "config.json", "generation_config.json":
-            ids += np.ravel(files.read_optional_json(model_folder / name).get("eos_token_id", [])).tolist()
+            settings = files.read_optional_json(model_folder / name)
+            for level in settings, settings.get("text_config"):
+                if isinstance(level, dict):
+                    ids += np.ravel(level.get("eos_token_id", [])).tolist()
         if eos := self._settings.get("eos_token"):
             ids.append(self._backend.token_to_id(eos))
         for text in config.stop_tokens:

@@ -16,19 +16,26 @@ from paddle_rl.training.role import Role
 
 # In 16 bits, rounding alone can move an unlikely token by whole units, so the bound is on the mean.
 BOUNDS = {"float32": ("largest", 0.01), "float16": ("mean", 0.05), "bfloat16": ("mean", 0.15)}
+BOUND_WITHOUT_REPLAY = "mean", 0.05  # rounding can then send a token to another expert, in float32 too
 _KEYS = {"largest": "max_logprob_gap", "mean": "max_mean_logprob_gap"}
 _FEWEST_TOKENS = 32  # that a mean is taken over where few may be fresh, or one token's rounding could stop a run
 
 
 def check_agreement(
-    recomputed: Mapping[Episode, Floats], config: Config, dtype: str, world: Ranks, version: int = 0
+    recomputed: Mapping[Episode, Floats],
+    config: Config,
+    dtype: str,
+    world: Ranks,
+    version: int = 0,
+    *,
+    is_mixture: bool = False,
 ) -> float:
     """Collective, over each rank's episodes. The largest gap between their log-probabilities and the trainer's.
 
     Tokens that other weights than the trainer's `version` drew are left out: their gap is staleness, and no fault.
     """
     gaps = [np.abs(one.sample.logprobs - own)[fresh_tokens(one.sample, version)] for one, own in recomputed.items()]
-    return _check_gaps(gaps, config, dtype, world, config.rollout.temperature)
+    return _check_gaps(gaps, config, dtype, world, config.rollout.temperature, is_mixture=is_mixture)
 
 
 def fresh_tokens(sample: Sample, version: int) -> Bools:
@@ -38,10 +45,13 @@ def fresh_tokens(sample: Sample, version: int) -> Bools:
 def check_probe(probe: Mapping[str, Any], actor: Role, config: Config, temperature: float) -> float:
     """Collective. The same for a few tokens that a sampler drew right after it got the actor's weights."""
     prompt, responses = np.array(probe["prompt"]), probe["responses"]
-    items = [[TokenPath.of(prompt, np.array(token_ids))] for token_ids, _ in responses]
+    items = [
+        [TokenPath.of(prompt, np.array(token_ids), routes=None if routes is None else np.array(routes))]
+        for (token_ids, _), routes in zip(responses, probe["routes"], strict=True)
+    ]
     recomputed = actor.per_token(items, "logprobs", temperature)
     gaps = [np.abs(np.array(responses[place][1]) - logprobs) for place, logprobs in recomputed.items()]
-    return _check_gaps(gaps, config, actor.context.dtype, actor.mesh.world, temperature)
+    return _check_gaps(gaps, config, actor.context.dtype, actor.mesh.world, temperature, is_mixture=actor.is_mixture)
 
 
 def check_unchanged(before: Mapping[str, Any], after: Mapping[str, Any], config: Config, dtype: str) -> None:
@@ -71,7 +81,14 @@ def _likely_causes(config: Config) -> str:
 
 
 def _check_gaps(
-    own: Sequence[Floats], config: Config, dtype: str, world: Ranks, temperature: float, cause: str | None = None
+    own: Sequence[Floats],
+    config: Config,
+    dtype: str,
+    world: Ranks,
+    temperature: float,
+    cause: str | None = None,
+    *,
+    is_mixture: bool = False,
 ) -> float:
     own_gaps = np.concatenate([np.zeros(0), *own])
     shares = world.gather(TokenMoments.of(own_gaps) if own_gaps.size else None)
@@ -83,6 +100,8 @@ def _check_gaps(
     bounds = {statistic: bound for statistic, bound in given.items() if bound is not None}
     if not bounds:
         statistic, bound = BOUNDS[dtype]
+        if dtype == "float32" and is_mixture and not config.rollout.replays_routing:
+            statistic, bound = BOUND_WITHOUT_REPLAY
         bounds[statistic] = bound / min(1.0, temperature)  # a low one magnifies the logits' rounding
     mean = gaps.mean * min(1.0, gaps.tokens / _FEWEST_TOKENS) if config.rollout.partial_tokens else gaps.mean
     for statistic, bound in bounds.items():

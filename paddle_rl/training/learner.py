@@ -59,7 +59,7 @@ class Learner:
             self._sum_partial_gradients([key for key in bucket.spans if key in shards.owned])
         self._sum_tied_gradients()
         self._drop_held_gradients()
-        scale = shards.gradient_scale / self.loss_scale
+        scale = 1 / self.loss_scale
         norms = {name: self.optimizers[name].gradient_norm() * scale for name in learning_rates}
         finite = all(map(math.isfinite, norms.values()))
         self.changes += 1

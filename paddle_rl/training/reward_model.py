@@ -32,7 +32,7 @@ class RewardModel:
         """
         limit = self.role.plan.spec.architecture.max_positions or math.inf
         skips_padding = self._scored_token == "last that is not padding"
-        pad_token_id = self.role.plan.folder.settings.get("pad_token_id") if skips_padding else None
+        pad_token_id = self.role.plan.folder.text_settings.get("pad_token_id") if skips_padding else None
         by_prompt: dict[str, dict[int, Ints]] = {}
         for place, (prompt, response) in enumerate(zip(prompts, responses, strict=True)):
             ids = self._encode(prompt, response)

@@ -12,15 +12,17 @@ from paddle import Tensor
 
 from paddle_rl.models.decoder import OutputOptions, Outputs
 from paddle_rl.models.loading import build_decoder, load_weights
+from paddle_rl.models.routing import Routing
 from paddle_rl.packing import Item, PackedBatch, filler_batch, pack
 from paddle_rl.parallel.balance import ItemSize, Replica, assign_replicas, replicas_of
 from paddle_rl.parallel.offload import OffloadedTensors, OffloadStore
 from paddle_rl.parallel.pieces import ParameterLayout, WeightSource
 from paddle_rl.parallel.pipeline import run_micro_batches
-from paddle_rl.parallel.sharding import STAGES
-from paddle_rl.parallel.storage import adopt, from_numpy, numpy_dtype, shaped_view, to_numpy
+from paddle_rl.parallel.shards import Shards
+from paddle_rl.parallel.storage import adopt, dtype_name, from_numpy, numpy_dtype, shaped_view, to_numpy
 from paddle_rl.parallel.world import Mesh
 from paddle_rl.records import Floats
+from paddle_rl.training.expert_load import ExpertLoad
 from paddle_rl.training.plan import RolePlan
 from paddle_rl.weights.checkpoint import Entry
 
@@ -59,12 +61,13 @@ class Role:
         self.replica = self._replicas[mesh.replica]
         borrowed = shares_weights_with.tensors_shared_with(plan) if shares_weights_with else {}
         self._borrowed_from = shares_weights_with.frozen if shares_weights_with and borrowed else None
-        self.decoder = decoder = build_decoder(plan.spec, mesh.place, context.dtype, mesh.tensor, borrowed)
+        self.decoder = decoder = build_decoder(plan.spec, mesh.place, context.dtype, mesh.tensor, borrowed, mesh.expert)
         stage = mesh.layout.sharding_stage
         is_frozen = not any(layout.trainable for layout in decoder.layouts.values())
         if is_frozen and (stage != 3 or plan.spec.quantization):
             stage = 0  # it has no gradients or optimiser state to shard, and packed weights cannot be
-        self.shards = STAGES[stage](decoder, decoder.weights, decoder.layouts, mesh)
+        self.shards = Shards(decoder, decoder.weights, decoder.layouts, mesh, sharded=stage > 0)
+        self.expert_load = ExpertLoad(decoder.architecture)
         self._flat = stage == 3
 
         trainable = self.shards.trainable
@@ -85,7 +88,7 @@ class Role:
         for key in keys:
             self.mesh.world.watchdog.beat()
             if self._flat:
-                values = self.shards.layouts[key].assemble(source, numpy_dtype(self.context.dtype))
+                values = self.shards.layouts[key].assemble(source, numpy_dtype(dtype_name(self.decoder.weights[key])))
                 adopt(self.shards.storage(key), from_numpy(values))
             elif key in self.decoder.layouts:
                 load_weights(self.decoder, source, [key])
@@ -130,9 +133,20 @@ class Role:
 
     def trained_entries(self) -> Iterator[Entry]:
         """This rank's share of the weights that train, as the role computes with them. They must be resident."""
-        if self.mesh.data_rank == 0 and (self._flat or self.mesh.sharding_rank == 0):
-            layouts = {key: self.shards.layouts[key] for key in self.shards.trainable}
-            yield from weight_entries(layouts, self.shards.storage)
+        layouts = {}
+        for key in self.shards.trainable:
+            seat, layout = self.shards.copies(key).seat, self.shards.layouts[key]
+            if seat.data_rank == 0 and (layout.flat is not None or seat.sharding_rank == 0):
+                layouts[key] = layout
+        yield from weight_entries(layouts, self.shards.storage)
+
+    @property
+    def is_actor(self) -> bool:
+        return self.plan.name == "actor"
+
+    @property
+    def is_mixture(self) -> bool:
+        return self.decoder.architecture.mixture is not None
 
     @property
     def reports(self) -> bool:
@@ -162,7 +176,10 @@ class Role:
             batch, seed = batches[number], None
             if dropout_key:
                 seed = int(np.random.default_rng([*dropout_key, mesh.replica, number]).integers(2**31))
-            hidden = decoder(batch, received, recomputed=backward and self.plan.recompute, dropout_seed=seed)
+            routing, recomputed = Routing(batch.routes), backward and self.plan.recompute
+            hidden = decoder(batch, received, recomputed=recomputed, dropout_seed=seed, routing=routing)
+            if backward and mesh.place.tensor_rank == 0 and self.is_actor:
+                self.expert_load.add(routing, batch.target_rows)
             if not mesh.place.is_last_stage:
                 return hidden
             rows, targets = batch.target_rows, batch.targets
@@ -178,7 +195,9 @@ class Role:
         """Collective. Filler makes them equal in number on all ranks, which must enter collectives equally often."""
         layout, window = self.mesh.layout, self.decoder.architecture.smallest_window
         row_multiple = layout.tensor if layout.sequence_parallel else 1
-        batches = pack(items, self.context.micro_batch_tokens, window=window, row_multiple=row_multiple)
+        # Only the actor drew the samples. The reference and the critic choose their own experts.
+        budget = self.context.micro_batch_tokens
+        batches = pack(items, budget, window=window, row_multiple=row_multiple, replay=self.is_actor)
         most = max(self.mesh.world.gather(len(batches)))
         return batches + [filler_batch(row_multiple) for _ in range(most - len(batches))]
 

@@ -101,7 +101,10 @@ class Update:
         for episode, logprobs in of_held.items():
             episode.old_logprobs = logprobs
         self._has_old_logprobs.update(episodes)
-        gap = check_agreement(of_held, self._config, self._roles.actor.context.dtype, self._world, self._step - 1)
+        actor, version = self._roles.actor, self._step - 1
+        gap = check_agreement(
+            of_held, self._config, actor.context.dtype, self._world, version, is_mixture=actor.is_mixture
+        )
         self._metrics["policy/logprob_gap"] = max(gap, self._metrics.get("policy/logprob_gap", 0.0))
 
     def _learn(self, learner: Learner, batch: Sequence[EpisodeSummary]) -> None:
@@ -148,6 +151,7 @@ class Update:
     def _summary(self) -> dict[str, float]:
         metrics = {"grad_norm": 0.0, "lr": 0.0, **self._metrics, **self._algorithm.summarise(self._sums)}
         metrics |= {f"{_METRIC_PREFIX[name]}grad_norm": fmean(norms) for name, norms in self._norms.items()}
+        metrics |= self._roles.actor.expert_load.take_metrics(self._world)
         return metrics | {f"{_METRIC_PREFIX[name]}lr": rate for name, rate in self._rates.items()}
 
 

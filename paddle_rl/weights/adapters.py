@@ -1,7 +1,8 @@
 """The files of a LoRA adapter, in PEFT's format."""
 
 import re
-from collections.abc import Collection, Mapping
+from collections.abc import Callable, Collection, Mapping
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
@@ -11,6 +12,8 @@ from pydantic import ValidationError
 from paddle_rl.config.models import LoraConfig
 from paddle_rl.errors import UserError
 from paddle_rl.parallel.pieces import Piece, WeightSource
+from paddle_rl.weights.expert_adapters import fused_factors, separated_factors
+from paddle_rl.weights.experts import FUSED, fused_name
 from paddle_rl.weights.model_files import WeightFiles, file_shape
 from paddle_rl.weights.names import WeightNames
 from paddle_rl.weights.settings_file import KnownKeys, Positive, Settings, Width, read_settings
@@ -26,7 +29,6 @@ _UNSUPPORTED = (
     "alpha_pattern",
     "layer_replication",
     "trainable_token_indices",
-    "target_parameters",
     "alora_invocation_tokens",
     "use_qalora",
     "use_bdlora",
@@ -42,6 +44,7 @@ class LoraSettings(KnownKeys):
     r: Width = 8
     lora_alpha: Positive = 8
     modules_to_save: list[str] | None = None
+    target_parameters: list[str] | None = None
     base_model_name_or_path: str | None = None
     revision: str | None = None
 
@@ -51,6 +54,8 @@ def read_adapter_settings(folder: Path) -> dict[str, Any]:
     file = folder / SETTINGS_FILE
     settings = read_settings(file, LoraSettings)
     unsupported: list[Any] = [key for key in _UNSUPPORTED if settings.get(key)]
+    targets = settings.get("target_parameters") or []
+    unsupported += [f"target_parameters: {target}" for target in targets if module_kind(target) not in FUSED]
     if settings.get("init_lora_weights", True) not in _PLAIN_INITIALISATIONS:
         unsupported.append(f"init_lora_weights: {settings['init_lora_weights']}")
     if settings.get("peft_type") != "LORA":
@@ -60,17 +65,17 @@ def read_adapter_settings(folder: Path) -> dict[str, Any]:
     return settings
 
 
-def scan_adapter(folder: Path, names: WeightNames) -> dict[str, Stored]:
+def scan_adapter(folder: Path, settings: Settings, standard_name: Callable[[str], str]) -> dict[str, Stored]:
     """The adapter's tensors by their standard names."""
     if not (folder / WEIGHTS_FILE).exists():
         raise UserError(f"{folder} has no {WEIGHTS_FILE}. Load the adapter with PEFT and call save_pretrained.")
     tensors = {}
     for key, stored in WeightFiles.scan([folder / WEIGHTS_FILE]).items():
-        name = re.sub(r"\.(base_layer|modules_to_save)\.", ".", key.removeprefix(_PREFIX))
+        name = re.sub(r"\.(base_layer|modules_to_save)\.(?!lora_)", ".", key.removeprefix(_PREFIX))
         if ".lora_" in name and name.count(".") < 2:
             raise UserError(f"{folder}: {name} is not a weight of a LoRA adapter. Merge it with PEFT first.")
-        tensors[names.standard(name)] = stored
-    return tensors
+        tensors[standard_name(name)] = stored
+    return separated_factors(tensors, settings.get("r", 8), settings.get("target_parameters") or [])
 
 
 def adapted_modules(weights: Collection[str]) -> set[str]:
@@ -114,12 +119,16 @@ def lora_config(folder: Path, settings: Settings, weights: Collection[str]) -> L
 def write_adapter_weights(folder: Path, weights: Mapping[str, Piece], source: WeightSource, names: WeightNames) -> None:
     """Writes `weights`, which are given by their standard names, in float32 under PEFT's."""
     adapted, header = adapted_modules(weights), {}
-    for name, weight in weights.items():
+    plain = [weight for name, weight in weights.items() if not fused_name(name)]
+    fused = list(fused_factors(weights.values(), source, names))
+    for weight in plain:
+        name = weight.name
         module, _, kind = name.rpartition(".")
         wrapped = f"{module}.base_layer.{kind}" if module in adapted else name
         header[_PREFIX + names.in_file(wrapped)] = (file_shape(weight), np.float32)
-    chunks = (chunk for weight in weights.values() for chunk in file_chunks(weight, source, np.float32))
-    write_tensors(folder / WEIGHTS_FILE, header, chunks)
+    header |= {_PREFIX + tensor.name: (tensor.shape, np.float32) for tensor in fused}
+    by_tensor = [*(file_chunks(weight, source, np.float32) for weight in plain), *(one.chunks() for one in fused)]
+    write_tensors(folder / WEIGHTS_FILE, header, chain.from_iterable(by_tensor))
 
 
 class MergedWeights:
@@ -131,8 +140,10 @@ class MergedWeights:
     def read(self, name: str, rows: range, columns: range) -> np.ndarray:
         base = self.source.read(name, rows, columns)
         down, up = (name.removesuffix("weight") + f"lora_{side}.weight" for side in "AB")
-        if down not in self.weights:
+        if not name.endswith(".weight") or up not in self.weights:
             return base
+        if down not in self.weights:  # an expert's up projection, which shares the gate's
+            down = down.replace(".up_proj.", ".gate_proj.")
         ranks = self.weights[down].columns
         delta = self.source.read(down, rows, ranks).astype(np.float32) @ self.source.read(up, ranks, columns)
         return base.astype(np.float32) + self.scale * delta

@@ -26,6 +26,8 @@ def file_shape(weight: Piece) -> tuple[int, ...]:
     height, width = weight.whole
     if weight.is_vector:
         return (width,)
+    if weight.is_filter:
+        return width, 1, height
     return (width, height) if is_transposed(weight) else (height, width)
 
 
@@ -56,6 +58,8 @@ class WeightFiles:
         down, across = slice(rows.start, rows.stop), slice(columns.start, columns.stop)
         if len(stored.shape) == 1:
             return stored.read(across)[None]
+        if len(stored.shape) == 3:
+            return stored.read(across, slice(None), down)[:, 0].T
         return stored.read(across, down).T if self._is_transposed(name) else stored.read(down, across)
 
     def _is_transposed(self, name: str) -> bool:

@@ -6,16 +6,17 @@ from dataclasses import dataclass, field
 
 EMBEDDING, LM_HEAD = "model.embed_tokens.weight", "lm_head.weight"
 VALUE_WEIGHT, VALUE_BIAS = "score.weight", "score.bias"
+EXPERTS = "mlp.experts"  # within a block. An expert's number follows
 
-_LAYER_NUMBER = re.compile(r"(?<=\.)\d+\b")
+_NUMBER = re.compile(r"(?<=\.)\d+\b")
 
 
 @dataclass(frozen=True)
 class WeightNames:
     """Translates between standard names and those in a family's files.
 
-    `modules` maps a standard module to its name in the files, with `{layer}` for a layer's number. An entry covers
-    everything inside its module, the longest entry that matches wins, and a name that none matches stays as it is.
+    `modules` maps a standard module to its name in the files, with `{layer}` and `{expert}` for their numbers. An entry
+    covers everything inside its module, the longest entry that matches wins, and a name that none matches stays.
     """
 
     modules: Mapping[str, str] = field(default_factory=dict)
@@ -30,11 +31,15 @@ class WeightNames:
 STANDARD_NAMES = WeightNames()
 
 
+def under(prefix: str) -> dict[str, str]:
+    """The entries for a text model that lies within a larger one."""
+    return {f"model.{module}": f"{prefix}.{module}" for module in ("embed_tokens", "layers", "norm")}
+
+
 def _renamed(name: str, modules: Mapping[str, str]) -> str:
-    number = _LAYER_NUMBER.search(name)
-    layer = number.group() if number else "{layer}"
+    layer, expert, *_ = *_NUMBER.findall(name), "", ""
     for pattern in sorted(modules, key=len, reverse=True):
-        module = pattern.replace("{layer}", layer)
+        module = pattern.format(layer=layer, expert=expert)
         if name == module or name.startswith(f"{module}."):
-            return modules[pattern].replace("{layer}", layer) + name.removeprefix(module)
+            return modules[pattern].format(layer=layer, expert=expert) + name.removeprefix(module)
     return name

@@ -27,6 +27,7 @@ class AnyModel(KnownKeys):
 
     architectures: list[str] | None = None
     quantization_config: dict[str, Any] | None = None
+    text_config: dict[str, Any] | None = None
     rope_scaling: dict[str, Any] | None = None
     rope_parameters: dict[str, Any] | None = None
 

@@ -17,6 +17,7 @@ from safetensors import SafetensorError, safe_open
 from paddle_rl.errors import UserError
 
 DTYPES = {"F64": np.float64, "F32": np.float32, "F16": np.float16, "BF16": ml_dtypes.bfloat16}
+FLOAT8 = {"F8_E4M3": ml_dtypes.float8_e4m3fn, "F8_E5M2": ml_dtypes.float8_e5m2}
 Header = Mapping[str, tuple[tuple[int, ...], Any]]  # name → shape, numpy dtype
 
 
@@ -46,12 +47,38 @@ class _SafeTensor:
         return values.view(ml_dtypes.bfloat16) if values.dtype == np.uint16 else values
 
 
+@dataclass(frozen=True)
+class _Float8Tensor:
+    """The library cannot hand these to NumPy."""
+
+    file: Path
+    offset: int
+    shape: tuple[int, ...]
+    kind: str
+
+    def read(self, *slices: slice) -> np.ndarray:
+        return np.array(np.memmap(self.file, np.uint8, "r", self.offset, self.shape)[slices]).view(FLOAT8[self.kind])
+
+
 def scan_safetensors(path: Path) -> dict[str, Stored]:
     with open_tensors(path) as file:
         slices = {key: file.get_slice(key) for key in list(file.keys())}
         # Paddle hands bfloat16 to numpy as uint16, and so PaddleNLP stores it.
         kinds = {key: one.get_dtype().replace("U16", "BF16") for key, one in slices.items()}
-        return {key: _SafeTensor(path, key, tuple(one.get_shape()), kinds[key]) for key, one in slices.items()}
+        shapes = {key: tuple(one.get_shape()) for key, one in slices.items()}
+    tensors: dict[str, Stored] = {key: _SafeTensor(path, key, shapes[key], kind) for key, kind in kinds.items()}
+    if narrow := [key for key, kind in kinds.items() if kind in FLOAT8]:
+        offsets = _offsets(path)
+        tensors |= {key: _Float8Tensor(path, offsets[key], shapes[key], kinds[key]) for key in narrow}
+    return tensors
+
+
+def _offsets(path: Path) -> dict[str, int]:
+    """Where each tensor starts in a file that the library has found sound."""
+    with path.open("rb") as file:
+        (length,) = struct.unpack("<Q", file.read(8))
+        entries = json.loads(file.read(length))
+    return {key: 8 + length + entry["data_offsets"][0] for key, entry in entries.items() if key != "__metadata__"}
 
 
 def writer_of(path: Path) -> str | None:

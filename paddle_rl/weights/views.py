@@ -1,4 +1,4 @@
-"""Stored tensors that are derived from others: transposed, a choice of columns, or computed."""
+"""Stored tensors that are derived from others: transposed, a part of one, or computed."""
 
 from dataclasses import dataclass
 
@@ -39,6 +39,27 @@ class Columns:
     def read(self, *slices: slice) -> np.ndarray:
         wanted = self.columns[slices[-1]]
         return self.source.read(*slices[:-1], slice(int(wanted[0]), int(wanted[-1]) + 1))[..., wanted - wanted[0]]
+
+
+@dataclass(frozen=True)
+class ExpertRows:
+    """Some rows of one matrix in an [experts, out, in] tensor."""
+
+    source: Stored
+    expert: int
+    rows: range
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return len(self.rows), self.source.shape[2]
+
+    @property
+    def kind(self) -> str:
+        return self.source.kind
+
+    def read(self, *slices: slice) -> np.ndarray:
+        rows = self.rows[slices[0]]
+        return self.source.read(slice(self.expert, self.expert + 1), slice(rows.start, rows.stop), slices[1])[0]
 
 
 @dataclass(frozen=True, eq=False)

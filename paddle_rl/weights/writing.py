@@ -13,7 +13,7 @@ from paddle_rl.errors import UserError
 from paddle_rl.parallel.pieces import READ_ELEMENTS, Piece, WeightSource
 from paddle_rl.weights.model_files import is_transposed
 from paddle_rl.weights.settings_file import Settings, read_json
-from paddle_rl.weights.tensor_files import write_tensors
+from paddle_rl.weights.tensor_files import Stored, write_tensors
 
 SHARD_BYTES = 5 * 10**9
 
@@ -22,6 +22,7 @@ class FileTensor(NamedTuple):
     name: str
     shape: tuple[int, ...]
     chunks: Callable[[], Iterable[np.ndarray]]  # its elements in order
+    dtype: Any = None  # if not the folder's
 
 
 def write_folder(
@@ -29,7 +30,8 @@ def write_folder(
 ) -> None:
     folder.mkdir(parents=True, exist_ok=True)
     dtype = np.dtype(ml_dtypes.bfloat16 if settings["dtype"] == "bfloat16" else settings["dtype"])
-    sizes = {tensor.name: math.prod(tensor.shape) * dtype.itemsize for tensor in tensors}
+    dtypes = {tensor.name: np.dtype(tensor.dtype or dtype) for tensor in tensors}
+    sizes = {tensor.name: math.prod(tensor.shape) * dtypes[tensor.name].itemsize for tensor in tensors}
     shards: list[list[FileTensor]] = [[]]
     for tensor in tensors:
         if shards[-1] and sum(sizes[one.name] for one in [*shards[-1], tensor]) > shard_bytes:
@@ -38,8 +40,9 @@ def write_folder(
     files = {}
     for number, shard in enumerate(shards, 1):
         name = "model.safetensors" if len(shards) == 1 else f"model-{number:05d}-of-{len(shards):05d}.safetensors"
-        header = {tensor.name: (tensor.shape, dtype) for tensor in shard}
-        chunks = (_converted(chunk, dtype, tensor.name) for tensor in shard for chunk in tensor.chunks())
+        shard.sort(key=lambda tensor: -dtypes[tensor.name].itemsize)  # so that each starts on a multiple of its size
+        header = {tensor.name: (tensor.shape, dtypes[tensor.name]) for tensor in shard}
+        chunks = (_converted(chunk, dtypes[one.name], one.name) for one in shard for chunk in one.chunks())
         write_tensors(folder / name, header, chunks, writer)
         files.update(dict.fromkeys(header, name))
     if len(shards) > 1:
@@ -66,6 +69,17 @@ def read_chunks(weight: Piece, source: WeightSource, *, transposed: bool) -> Ite
     step = max(1, READ_ELEMENTS // len(weight.rows))
     for left in range(0, len(weight.columns), step):
         yield source.read(weight.name, weight.rows, weight.columns[left : left + step]).T
+
+
+def stored_chunks(stored: Stored) -> Iterator[np.ndarray]:
+    """The elements of a tensor in another file."""
+    if not stored.shape:
+        yield stored.read()
+        return
+    height, *others = stored.shape
+    step = max(1, READ_ELEMENTS // max(1, math.prod(others)))
+    for top in range(0, height, step):
+        yield stored.read(slice(top, min(top + step, height)), *(slice(None) for _ in others))
 
 
 def file_chunks(weight: Piece, source: WeightSource, dtype: Any) -> Iterator[np.ndarray]:

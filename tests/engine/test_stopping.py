@@ -16,8 +16,10 @@ from paddle_rl.text.tokenizer import Tokenizer
 def recite(tokenizer, script, **settings):
     model = SimpleNamespace(
         cache_shape=CacheShape(1, 1, 2, "float32", 16),
+        state_shapes=[],
+        architecture=SimpleNamespace(mixture=None),
         tensor_group=None,
-        hidden_states=lambda ids, positions, attend: paddle.to_tensor(positions[:, None]),
+        hidden_states=lambda ids, positions, *caches: paddle.to_tensor(positions[:, None]),
         logits=lambda positions: paddle.to_tensor(100 * np.eye(260, dtype="f")[script[positions.numpy()[:, 0]]]),
     )
     config = RolloutConfig(**{"max_new_tokens": len(script), **settings})

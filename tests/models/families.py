@@ -5,6 +5,7 @@ from dataclasses import fields, replace
 import numpy as np
 
 from paddle_rl.models.parts import Block
+from paddle_rl.models.rope import Rope
 from tests.models.support import edit_weights
 from tests.support.tiny import write_tiny_model
 
@@ -32,9 +33,9 @@ CASES = {
 PLAIN_ROPE = tuple(1e4 ** -(np.arange(4) / 4))
 # What a decoder that lacked the feature would compute.
 WITHOUT = {
-    "linear RoPE": ("llama", {"inverse_frequencies": PLAIN_ROPE}),
+    "linear RoPE": ("llama", {"rope": Rope(PLAIN_ROPE)}),
     "norm epsilon": ("llama", {"norm_eps": 1e-6, "eps": 1e-6}),
-    "Llama 3 RoPE": ("llama3", {"inverse_frequencies": tuple(500 ** -(np.arange(4) / 4))}),
+    "Llama 3 RoPE": ("llama3", {"rope": Rope(tuple(500 ** -(np.arange(4) / 4)))}),
     "own head": ("llama3", {"tied": True}),
     "output bias": ("llama_biases", {"output_bias": False}),
     "MLP bias": ("llama_biases", {"bias": False}),
@@ -46,7 +47,7 @@ WITHOUT = {
     "upper windows": ("qwen2_window", {"windows": (None, None)}),
     "full lower layers": ("qwen2_window", {"windows": (7, 7)}),
     "QK norm": ("qwen3", {"qk_norm": False}),
-    "interleaved RoPE": ("ernie", {"interleaved_rope": False}),
+    "interleaved RoPE": ("ernie", {"rope": Rope(tuple(5e5 ** -(np.arange(8) / 8)))}),
 }
 
 

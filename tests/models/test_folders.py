@@ -30,7 +30,13 @@ def write_sharded(source, destination):
     folder = ModelFolder(source)
     spec = folder.spec()
     write_model(
-        destination, spec, StartingWeights(folder, spec), model_settings(folder.settings, spec, "float32"), 20_000
+        destination,
+        spec,
+        StartingWeights(folder, spec),
+        model_settings(folder.settings, spec, "float32"),
+        folder.file_layout,
+        {},
+        20_000,
     )
     for file in source.glob("tokenizer*"):
         shutil.copy(file, destination)
@@ -42,7 +48,7 @@ def write_sharded(source, destination):
     [
         ({"model_type": "gemma9", "architectures": ["Gemma9ForCausalLM"]}, r"'gemma9' \(Gemma9ForCausalLM\).*qwen2"),
         ({"model_type": "own", "auto_map": {"AutoModel": "own.Model"}}, "needs remote code"),
-        ({"rope_scaling": {"type": "yarn", "factor": 4.0}}, "RoPE type 'yarn'"),
+        ({"rope_scaling": {"type": "dynamic", "factor": 4.0}}, "RoPE type 'dynamic'"),
         ({"rope_parameters": {"rope_type": "longrope"}}, "RoPE type 'longrope'"),
         ({"rope_parameters": {"full_attention": {"rope_theta": 1e6}}}, "RoPE type 'by layer type'"),
         ({"partial_rotary_factor": 0.5}, "partial rotary"),

@@ -96,8 +96,8 @@ def peer(paddlenlp_python, tmp_path_factory):
         train(message, "gemma", f"refused-{number}", **changes)
     write("experts", family="Qwen2Moe", settings={"num_key_value_heads": 2, **EXPERTS}, ids=None)
     train("broken", "experts")
-    foreign = {"transformers_version": "4.50.0", "rope_scaling": {"type": "yarn", "factor": 4.0}}
-    train("yarn", write_tiny_model(root / "yarn-model", **foreign).name)
+    foreign = {"transformers_version": "4.50.0", "rope_scaling": {"type": "dynamic", "factor": 4.0}}
+    train("dynamic", write_tiny_model(root / "dynamic-model", **foreign).name)
     train("unknown", write_tiny_model(root / "unknown-model", model_type="novel").name)
     train("torch", write_tiny_model(root / "torch-model", model_type="gemma").name)
     return SimpleNamespace(root=root, results=run_peer(paddlenlp_python, "paddlenlp_models.py", root, jobs))
@@ -182,7 +182,7 @@ def test_what_the_adapter_cannot_do_is_refused(peer, message):
 @pytest.mark.parametrize(
     ("name", "message"),
     [
-        ("yarn", "RoPE type 'yarn'"),
+        ("dynamic", "RoPE type 'dynamic'"),
         ("unknown", "architecture 'novel'"),
         ("torch", "convert_from_torch=True"),
         ("broken", "Qwen2MoeForCausalLM fails on 5 tokens with Paddle"),

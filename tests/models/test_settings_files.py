@@ -62,7 +62,7 @@ def test_no_value_gives_a_raw_error(case, tmp_path):
         try:
             folder = ModelFolder(tmp_path)
             model_settings(folder.settings, folder.spec(), "float32")
-            assert all(0 < one < 1e9 for one in folder.architecture.inverse_frequencies), change
+            assert all(0 < one < 1e9 for one in folder.architecture.rope.frequencies), change
         except UserError as error:
             assert "config.json" in str(error), change
             refused += 1

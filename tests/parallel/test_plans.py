@@ -29,8 +29,10 @@ class Numbered:
 
 def stored_layouts(spec, layout, rank):
     layouts = spec.layouts(layout.place(rank))
-    if layout.sharding_stage == 3:
-        return {key: one.flattened(layout.flat_range(one.size, rank)) for key, one in layouts.items()}
+    for key, one in layouts.items():
+        seat = layout.seat(rank, of_experts=one.of_experts)
+        if seat.sharding_stage == 3:
+            layouts[key] = one.flattened(seat.flat_range(one.size))
     return layouts
 
 

@@ -87,15 +87,15 @@ inline void swiglu_backward(const float* gate_up, const float* grad, float* resu
 }
 
 struct Rotation {
-  const float *cos, *sin;  // [rows, head_dim / 2]
-  Index rows, heads, kv_heads, head_dim;
+  const float *cos, *sin;  // [rows, half]. Only a head's first 2 × half channels turn
+  Index rows, heads, kv_heads, head_dim, half;
   bool interleaved;
 
   // One row's heads, turned forwards (direction 1) or back (-1).
   void turn(const float* from, float* to, Index count, Index row, float direction) const {
-    const Index half = head_dim / 2;
     const float *c = cos + row * half, *s = sin + row * half;
     for (; count > 0; --count, from += head_dim, to += head_dim) {
+      std::copy(from + 2 * half, from + head_dim, to + 2 * half);
       if (interleaved) {
         for (Index i = 0; i < half; ++i) {
           to[2 * i] = from[2 * i] * c[i] - from[2 * i + 1] * s[i] * direction;

@@ -1,9 +1,12 @@
 // Registers the CPU kernels as Paddle custom operators, and checks every size that they rely on.
 // Gradients are wired up in operators.py. Paddle hands over contiguous tensors, and `data<T>()` checks the type.
+#include <numeric>
+
 #include "paddle/phi/api/ext/op_meta_info.h"
 #include "paddle/phi/api/include/api.h"
 
 #include "attention.h"
+#include "experts.h"
 #include "softmax.h"
 
 namespace {
@@ -61,13 +64,15 @@ Tensors SwigluBackward(const Tensor& gate_up, const Tensor& grad) {
   return {result};
 }
 
-paddle_rl::Rotation rotation(const Tensor& cos, const Tensor& sin, Index heads, Index kv_heads, bool interleaved) {
+paddle_rl::Rotation rotation(const Tensor& cos, const Tensor& sin, Index heads, Index kv_heads, Index head_dim,
+                             bool interleaved) {
   const Index rows = size(cos, 0), half = size(cos, 1);
-  return {in(cos, {rows, half}), in(sin, {rows, half}), rows, heads, kv_heads, 2 * half, interleaved};
+  PD_CHECK(2 * half <= head_dim, "There are more angles than a head has pairs of channels.");
+  return {in(cos, {rows, half}), in(sin, {rows, half}), rows, heads, kv_heads, head_dim, half, interleaved};
 }
 
 Tensors Rotate(const Tensor& qkv, const Tensor& cos, const Tensor& sin, int heads, int kv_heads, bool interleaved) {
-  const auto r = rotation(cos, sin, heads, kv_heads, interleaved);
+  const auto r = rotation(cos, sin, heads, kv_heads, size(qkv, 1) / (heads + 2 * kv_heads), interleaved);
   const Shape narrow{r.rows, kv_heads, r.head_dim};
   Tensor q = empty({r.rows, heads, r.head_dim}), k = empty(narrow), v = empty(narrow);
   r.split(in(qkv, {r.rows, (heads + 2 * kv_heads) * r.head_dim}), out(q), out(k), out(v));
@@ -76,7 +81,7 @@ Tensors Rotate(const Tensor& qkv, const Tensor& cos, const Tensor& sin, int head
 
 Tensors RotateBackward(const Tensor& q, const Tensor& k, const Tensor& v, const Tensor& cos, const Tensor& sin,
                        bool interleaved) {
-  const auto r = rotation(cos, sin, size(q, 1), size(k, 1), interleaved);
+  const auto r = rotation(cos, sin, size(q, 1), size(k, 1), size(q, 2), interleaved);
   const Shape narrow{r.rows, r.kv_heads, r.head_dim};
   Tensor qkv = empty({r.rows, (r.heads + 2 * r.kv_heads) * r.head_dim});
   r.join(in(q, {r.rows, r.heads, r.head_dim}), in(k, narrow), in(v, narrow), out(qkv));
@@ -244,6 +249,40 @@ Tensors Dequantize(const Tensor& codes, const Tensor& scales, const paddle::opti
   return {matrix};
 }
 
+Tensors GroupedLinear(const Tensor& x, const Tensor& weight, const Tensor& groups) {
+  const Index rows = size(x, 0), depth = size(x, 1), width = size(weight, 1), experts = size(groups, 0);
+  const Index* counts = in<Index>(groups, {experts});
+  PD_CHECK(std::all_of(counts, counts + experts, [](Index count) { return count >= 0; }) &&
+               std::accumulate(counts, counts + experts, Index{0}) == rows,
+           "The groups do not add up to the rows.");
+  Tensor y = empty({rows, width});
+  paddle_rl::grouped_linear(in(x, {rows, depth}), in(weight, {experts * depth, width}), out(y), counts, experts, depth, width);
+  return {y};
+}
+
+paddle_rl::Combination combination(const Tensor& results, const Tensor& places, const Tensor* weights) {
+  const Index rows = size(places, 0), choices = size(places, 1), count = size(results, 0), width = size(results, 1);
+  const Index* own = in<Index>(places, {rows, choices});
+  PD_CHECK(std::all_of(own, own + rows * choices, [&](Index place) { return 0 <= place && place < count; }),
+           "A row's place is outside the experts' results.");
+  return {in(results, {count, width}), own, weights ? in(*weights, {rows, choices}) : nullptr, rows, choices, width};
+}
+
+Tensors Combine(const Tensor& results, const Tensor& places, const paddle::optional<Tensor>& weights) {
+  const auto c = combination(results, places, weights.get_ptr());
+  Tensor y = empty({c.rows, c.width});
+  c.sum(out(y));
+  return {y};
+}
+
+Tensors CombineBackward(const Tensor& results, const Tensor& places, const Tensor& weights, const Tensor& grad) {
+  const auto c = combination(results, places, &weights);
+  Tensor results_grad = empty(results.shape()), weights_grad = empty(weights.shape());
+  if (size(results, 0) > places.numel()) std::fill_n(out(results_grad), results.numel(), 0.f);  // no row takes some
+  c.backward(in(grad, {c.rows, c.width}), out(results_grad), out(weights_grad));
+  return {results_grad, weights_grad};
+}
+
 }  // namespace
 
 PD_BUILD_OP(rl_rms_norm).Inputs({"x", "weight"}).Outputs({"y"}).Attrs({"eps: float"}).SetKernelFn(PD_KERNEL(RmsNorm));
@@ -323,3 +362,12 @@ PD_BUILD_OP(rl_dequantize)
     .Outputs({"matrix"})
     .Attrs({"skipped: int"})
     .SetKernelFn(PD_KERNEL(Dequantize));
+PD_BUILD_OP(rl_grouped_linear).Inputs({"x", "weight", "counts"}).Outputs({"y"}).SetKernelFn(PD_KERNEL(GroupedLinear));
+PD_BUILD_OP(rl_combine)
+    .Inputs({"results", "places", paddle::Optional("weights")})
+    .Outputs({"y"})
+    .SetKernelFn(PD_KERNEL(Combine));
+PD_BUILD_OP(rl_combine_backward)
+    .Inputs({"results", "places", "weights", "grad"})
+    .Outputs({"results_grad", "weights_grad"})
+    .SetKernelFn(PD_KERNEL(CombineBackward));

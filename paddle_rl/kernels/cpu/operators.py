@@ -11,7 +11,7 @@ from paddle.autograd import PyLayer
 
 from paddle_rl.kernels.cache import PagedBatch
 from paddle_rl.kernels.plans import AttentionPlan, decode_plan, packed_plan, prefill_plan
-from paddle_rl.kernels.portable import layers
+from paddle_rl.kernels.portable import experts, layers
 from paddle_rl.kernels.portable.attention import Attend, AttendCached
 from paddle_rl.kernels.rotary import Rotary
 from paddle_rl.packing import PackedBatch
@@ -133,6 +133,20 @@ def dequantize(codes: Tensor, scales: Tensor, levels: Tensor | None, skipped: in
     return _run("rl_dequantize", codes, scales, levels, skipped)[0]
 
 
+def grouped_product(x: Tensor, weight: Tensor, groups: experts.Groups, transposed: bool) -> Tensor:
+    if transposed or not (_is_batch_invariant or groups.counts.max() <= SKINNY_ROWS):
+        return experts.grouped_product(x, weight, groups, transposed)
+    return _run("rl_grouped_linear", x, weight, groups.on_device)[0]
+
+
+def combine(results: Tensor, places: Tensor, weights: Tensor | None) -> Tensor:
+    return _run("rl_combine", results, places, weights)[0]
+
+
+def combine_gradient(results: Tensor, places: Tensor, weights: Tensor, grad: Tensor) -> tuple[Tensor, ...]:
+    return tuple(_run("rl_combine_backward", results, places, weights, grad))
+
+
 class _RmsNorm(PyLayer):
     @staticmethod
     def forward(ctx: Any, x: Tensor, weight: Tensor, eps: float) -> Tensor:
@@ -229,4 +243,7 @@ KERNELS: dict[str, Callable[..., Any]] = {
     "adamw_update": adamw_update,
     "sum_of_squares": sum_of_squares,
     "dequantize": dequantize,
+    "grouped_product": grouped_product,
+    "combine": combine,
+    "combine_gradient": combine_gradient,
 }

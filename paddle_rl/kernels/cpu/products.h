@@ -136,21 +136,27 @@ inline void multiply_slab_through_copies(const Product& p, Index rows, Index col
   multiply({p.a, p.a_row, p.a_depth, p.b + done, p.b_row, p.c + done, p.c_row, p.depth, p.accumulate}, rows, columns - done);
 }
 
-// y[rows, out] = x[rows, in] × weight[in, out]. Each thread takes a band of columns and walks down it in slabs.
-inline void skinny_linear(const float* x, const float* weight, float* y, Index rows, Index in, Index out) {
+// The width of the bands into which `threads` divide the columns.
+inline Index band_width(Index out, Index threads) {
   constexpr Index kWidestBand = 768;  // two of its slabs stay in the second-level cache
-  const Index threads = in * out < (1 << 16) ? 1 : omp_get_max_threads();
   const Index bands = threads * ceil_div(out, threads * kWidestBand);
-  const Index band = ceil_div(ceil_div(out, bands), kTileColumns) * kTileColumns;
+  return ceil_div(ceil_div(out, bands), kTileColumns) * kTileColumns;
+}
+
+// Up to `band` columns of y[rows, out] = x[rows, in] × weight[in, out], from `first` on, walking down in slabs.
+inline void multiply_band(const float* x, const float* weight, float* y, Index rows, Index in, Index out, Index first,
+                          Index band) {
   const Index slab_rows = rows <= 16 && !batch_invariant ? kSlabRows / 2 : kSlabRows;
   const auto multiply_slab = rows <= 2 * kTileRows ? multiply_slab_in_place : multiply_slab_through_copies;
-  parallel_jobs(ceil_div(out, band), [&](Index job) {
-    const Index first = job * band, columns = std::min(band, out - first);
-    for (Index k = 0; k < in; k += slab_rows) {
-      const Product slab{x + k, in, 1, weight + k * out + first, out, y + first, out, std::min(slab_rows, in - k), k > 0};
-      multiply_slab(slab, rows, columns);
-    }
-  });
+  for (Index k = 0; k < in; k += slab_rows) {
+    const Product slab{x + k, in, 1, weight + k * out + first, out, y + first, out, std::min(slab_rows, in - k), k > 0};
+    multiply_slab(slab, rows, std::min(band, out - first));
+  }
+}
+
+inline void skinny_linear(const float* x, const float* weight, float* y, Index rows, Index in, Index out) {
+  const Index band = band_width(out, in * out < (1 << 16) ? 1 : omp_get_max_threads());
+  parallel_jobs(ceil_div(out, band), [&](Index job) { multiply_band(x, weight, y, rows, in, out, job * band, band); });
 }
 
 // y[rows, out] = base + x[rows, parts × rank] × (up[rank, out] × mask[parts, 1, out]), in one pass over memory.

@@ -28,6 +28,14 @@ def add(a: Tensor, b: Tensor) -> Tensor:
     return a + b if a.element_size() > 2 else (computable(a) + computable(b)).astype(a.dtype)
 
 
+def scaled(x: Tensor, factor: float) -> Tensor:
+    return x if factor == 1 else (computable(x) * factor).astype(x.dtype)
+
+
+def sigmoid_gated(x: Tensor, gate: Tensor) -> Tensor:
+    return (computable(x) * paddle.nn.functional.sigmoid(computable(gate))).astype(x.dtype)
+
+
 def gather_rows(table: Tensor, rows: Ints) -> Tensor:
     """`table[rows]`. A repeated row's gradient is added up in float32, which Paddle would do in the table's dtype."""
     if table.element_size() == 2 and paddle.is_grad_enabled() and not table.stop_gradient:
@@ -46,6 +54,12 @@ def rms_norm(x: Tensor, weight: Tensor, eps: float) -> Tensor:
 
 def swiglu(gate_up: Tensor) -> Tensor:
     return paddle.nn.functional.swiglu(computable(gate_up)).astype(gate_up.dtype)
+
+
+def geglu(gate_up: Tensor) -> Tensor:
+    """As `swiglu`, with the tanh approximation of GELU."""
+    gate, up = paddle.split(computable(gate_up), 2, axis=1)
+    return (paddle.nn.functional.gelu(gate, approximate=True) * up).astype(gate_up.dtype)
 
 
 def linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
@@ -104,7 +118,10 @@ def after_attention(
 
 def rotate(x: Tensor, rotary: Rotary) -> Tensor:
     """`x` is [rows, heads, head_dim]."""
-    rows, heads, _ = x.shape
+    rows, heads, head_dim = x.shape
+    if rotary.channels < head_dim:
+        turning, others = paddle.split(x, [rotary.channels, head_dim - rotary.channels], axis=2)
+        return paddle.concat([rotate(turning, rotary), others], axis=2)
     if rotary.interleaved:  # adjacent channels turn together
         axis = 3
         shape = [rows, heads, -1, 2]

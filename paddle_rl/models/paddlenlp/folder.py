@@ -12,14 +12,14 @@ import numpy as np
 from paddle_rl.errors import UserError
 from paddle_rl.models.architecture import Architecture
 from paddle_rl.models.families import FAMILIES
-from paddle_rl.models.folder import ModelFolder
+from paddle_rl.models.folder import FileLayout, ModelFolder
 from paddle_rl.models.paddlenlp.reading import refuse_quantized
 from paddle_rl.models.parts import Block, Layouts, Part, UnsupportedModel
 from paddle_rl.models.spec import ModelSpec
 from paddle_rl.parallel.layout import Place
 from paddle_rl.parallel.pieces import ParameterLayout, Piece, WeightSource
 from paddle_rl.weights.model_files import WeightFiles, scan_folder, weight_files
-from paddle_rl.weights.names import STANDARD_NAMES, VALUE_BIAS, VALUE_WEIGHT
+from paddle_rl.weights.names import VALUE_BIAS, VALUE_WEIGHT
 from paddle_rl.weights.settings_file import Settings, read_settings
 from paddle_rl.weights.tensor_files import writer_of
 from paddle_rl.weights.writing import FileTensor, read_chunks, write_folder
@@ -33,6 +33,11 @@ ONE_DEVICE_SETTINGS = {
     "recompute": False,
     "use_fused_linear_cross_entropy": False,
 }
+# The causal models of PaddleNLP 3.0.0b4 that are worth installing it for.
+_ITS_MODEL_TYPES = (
+    *("RefinedWeb", "bloom", "chatglm", "chatglm_v2", "codegen", "gemma", "gpt", "gptj", "opt", "qwen", "yuan"),
+    *("llama", "mistral", "qwen2"),
+)
 
 
 @dataclass(frozen=True)
@@ -117,8 +122,9 @@ class PaddleNLPSpec(ModelSpec):
 
 class PaddleNLPFolder(ModelFolder):
     def __init__(self, path: Path, outline: Outline) -> None:
-        self.path, self.outline, self.names = path, outline, STANDARD_NAMES
-        self.settings = read_settings(path / "config.json")
+        self.path, self.outline = path, outline
+        self.file_layout, self.carried = FileLayout(), {}
+        self.settings = self.text_settings = read_settings(path / "config.json")
         self.declared = self.architecture = Architecture(
             model_type=self.settings.get("model_type", outline.class_name),
             vocab_size=outline.vocab_size,
@@ -178,18 +184,20 @@ def open_model(path: Path) -> ModelFolder:
     try:
         return ModelFolder(path)
     except UnsupportedModel as error:
+        settings = read_settings(path / "config.json")
+        # PaddleNLP ignores what it does not know, such as a RoPE type, so a native family must be of its own saving.
+        is_foreign = "transformers_version" in settings and "paddlenlp_version" not in settings
+        if is_foreign and str(settings.get("model_type")) in FAMILIES:
+            raise
         if importlib.util.find_spec("paddlenlp") is None:
+            if settings.get("model_type") not in _ITS_MODEL_TYPES:
+                raise
             raise UserError(
-                f"{error} If PaddleNLP has the model, `pip install 'paddle-rl[paddlenlp]'` runs it."
+                f"{error} PaddleNLP has this family: `pip install 'paddle-rl[paddlenlp]'` adds it."
             ) from None
         from paddle_rl.models.paddlenlp.library import outline_of
 
-        settings = read_settings(path / "config.json")
         refuse_quantized(settings, str(path / "config.json"))
-        # PaddleNLP ignores what it does not know, such as a RoPE type, so a native family must be of its own saving.
-        is_foreign = "transformers_version" in settings and "paddlenlp_version" not in settings
-        if is_foreign and settings.get("model_type") in FAMILIES:
-            raise
         outline = outline_of(path)
         if outline is None:
             raise

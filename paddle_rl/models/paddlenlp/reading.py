@@ -10,6 +10,7 @@ import numpy as np
 from paddle_rl.errors import UserError
 from paddle_rl.models.architecture import Architecture
 from paddle_rl.models.parts import GatedMLP, UnsupportedModel
+from paddle_rl.weights.float8 import is_float8
 from paddle_rl.weights.names import LM_HEAD, VALUE_BIAS, VALUE_WEIGHT
 from paddle_rl.weights.settings_file import Settings
 from paddle_rl.weights.tensor_files import Stored, writer_of
@@ -29,13 +30,14 @@ def refuse_quantized(settings: Settings, where: str) -> None:
     # Older releases of PaddleNLP write this section for every model, with no algorithm in it.
     if quantization and (quantization.get("weight_quantize_algo", True) or quantization.get("quant_type")):
         raise UserError(
-            f"{where}: already quantised files cannot be read. Use the original model, and set 'quantization' to "
-            "have it quantised while it loads."
+            f"{where}: already quantised files cannot be read, except FP8 ones of a native family. Use the original "
+            "model, and set 'quantization' to have it quantised while it loads."
         )
 
 
 def standard_settings(given: Settings, where: str) -> dict[str, Any]:
-    refuse_quantized(given, where)
+    if not is_float8(given.get("quantization_config") or {}):
+        refuse_quantized(given, where)
     settings = {key: value for key, value in given.items() if not _RUNTIME_KEYS.fullmatch(key)}
     if given.get("model_type") == "llama":  # PaddleNLP's other families do not read these
         for key in "alibi", "use_long_sequence_strategies":

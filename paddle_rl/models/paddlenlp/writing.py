@@ -52,14 +52,14 @@ def _tensors(spec: ModelSpec, source: WeightSource, tied: bool) -> Iterator[File
 
 def _settings(model: Architecture, given: Settings) -> dict[str, Any]:
     """The config.json for PaddleNLP. Refuses what that would load without a word and then compute differently."""
-    rope, is_llama = rope_settings(model.family.complete(given)), model.model_type == "llama"
+    rope, is_llama = rope_settings(model.family.complete(given), model.family), model.model_type == "llama"
     attention, has_bias = model.attention, any(one.bias for part in model.parts for one in part.projections)
     theta, kind = rope.pop("rope_theta"), rope["rope_type"]
     lacking = {
         f"no {model.model_type} family": model.model_type not in SHARED_FAMILIES,
         "no head_dim other than hidden_size ÷ heads": attention.head_dim * attention.heads != model.hidden_size,
         "no biases in a Llama": is_llama and has_bias,
-        f"no '{kind}' RoPE in a {model.model_type}": kind != "default" and not is_llama,
+        f"no '{kind}' RoPE in a {model.model_type}": kind == "yarn" or (kind != "default" and not is_llama),
     }
     if problem := next((text for text, applies in lacking.items() if applies), None):
         raise UserError(f"PaddleNLP has {problem}, so it cannot run this model. Export it without --format.")

@@ -4,24 +4,31 @@ Describing a part needs no Paddle: only its `build` imports the layer that compu
 """
 
 from paddle_rl.models.parts.attention import SelfAttention
-from paddle_rl.models.parts.base import CachedHeads, Part, UnsupportedModel
+from paddle_rl.models.parts.base import CachedHeads, CachedState, Part, UnsupportedModel
 from paddle_rl.models.parts.block import Block
+from paddle_rl.models.parts.delta_net import DeltaNet
+from paddle_rl.models.parts.experts import MixtureOfExperts, Router
 from paddle_rl.models.parts.heads import ValueHead, Vocabulary
 from paddle_rl.models.parts.mlp import GatedMLP
 from paddle_rl.models.parts.norm import RMSNorm
-from paddle_rl.models.parts.tensors import Layouts, Linear, NormScale, Projection, Tuning
+from paddle_rl.models.parts.tensors import Layouts, Linear, NormScale, Projection, SmallWeight, Tuning
 
 __all__ = [
     "Block",
     "CachedHeads",
+    "CachedState",
+    "DeltaNet",
     "GatedMLP",
     "Layouts",
     "Linear",
+    "MixtureOfExperts",
     "NormScale",
     "Part",
     "Projection",
     "RMSNorm",
+    "Router",
     "SelfAttention",
+    "SmallWeight",
     "Tuning",
     "UnsupportedModel",
     "ValueHead",

@@ -25,6 +25,9 @@ class SelfAttention(Part):
     output_bias: bool = False
     qk_norm: bool = False  # on each head, before the rotation
     window: int | None = None
+    norm_offset: float = 0.0  # added to the weights of those norms
+    score_scale: float | None = None  # in place of 1 ÷ √head_dim
+    gated: bool = False  # each head's queries are followed by a gate, whose sigmoid multiplies its output
 
     @classmethod
     def from_settings(
@@ -35,6 +38,9 @@ class SelfAttention(Part):
         output_bias: bool | None = False,
         qk_norm: bool = False,
         window: int | None = None,
+        norm_offset: float = 0.0,
+        score_scale: float | None = None,
+        gated: bool = False,
     ) -> "SelfAttention":
         hidden_size, heads = settings["hidden_size"], settings["num_attention_heads"]
         return cls(
@@ -47,13 +53,16 @@ class SelfAttention(Part):
             output_bias=bool(output_bias),
             qk_norm=qk_norm,
             window=window,
+            norm_offset=norm_offset,
+            score_scale=score_scale,
+            gated=gated,
         )
 
     @property
     def qkv(self) -> Projection:
         keys = self.kv_heads * self.head_dim
         linears = (
-            Linear("self_attn.q_proj", self.heads * self.head_dim),
+            Linear("self_attn.q_proj", self.heads * self.head_dim * (1 + self.gated)),
             Linear("self_attn.k_proj", keys, most_shares=self.kv_heads),
             Linear("self_attn.v_proj", keys, most_shares=self.kv_heads),
         )
@@ -94,8 +103,8 @@ class SelfAttention(Part):
         return CachedHeads(kv_heads, self.head_dim)
 
     def activations(self, place: Place) -> float:
-        """Queries, keys, values and the attended values."""
-        return 2 * (self.heads + self.kv_heads) * self.head_dim / place.tensor
+        """Queries, keys, values and the attended values; with a gate, that and their product too."""
+        return 2 * (self.heads * (1 + self.gated) + self.kv_heads) * self.head_dim / place.tensor
 
     @property
     def flops_per_key(self) -> int:

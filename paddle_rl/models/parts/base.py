@@ -1,10 +1,11 @@
 """What every part of a block states."""
 
+import math
 from abc import ABC, abstractmethod
 from typing import TYPE_CHECKING, NamedTuple
 
 from paddle_rl.errors import UserError
-from paddle_rl.models.parts.tensors import Layouts, NormScale, Projection, Tuning
+from paddle_rl.models.parts.tensors import Layouts, Projection, Tuning, Weight
 from paddle_rl.parallel.layout import Place
 
 if TYPE_CHECKING:
@@ -28,6 +29,17 @@ class CachedHeads(NamedTuple):
         return 2 * self.kv_heads * self.head_dim
 
 
+class CachedState(NamedTuple):
+    """What generation keeps of each sequence in a recurrent layer, on one rank. Both are float32."""
+
+    memory: tuple[int, int, int]  # heads, key_dim, value_dim
+    inputs: tuple[int, int]  # the last ones of the convolution: taps - 1, channels
+
+    @property
+    def bytes(self) -> int:
+        return 4 * (math.prod(self.memory) + math.prod(self.inputs))
+
+
 class Part(ABC):
     """A step from [rows, hidden] to [rows, hidden]. Subclasses are frozen dataclasses, so equal parts compare equal."""
 
@@ -35,7 +47,7 @@ class Part(ABC):
 
     @property
     @abstractmethod
-    def weights(self) -> tuple[NormScale | Projection, ...]:
+    def weights(self) -> tuple[Weight, ...]:
         """Its weights, named within their block."""
 
     @abstractmethod
@@ -67,6 +79,10 @@ class Part(ABC):
 
     def cache(self, tensor: int) -> CachedHeads | None:
         """What each of `tensor` ranks caches in generation."""
+        return None
+
+    def state(self, tensor: int) -> CachedState | None:
+        """What each of `tensor` ranks keeps of a sequence in generation, however long it is."""
         return None
 
     @property

@@ -15,13 +15,14 @@ class Block:
 
     mixer: tuple[Part, ...]
     feed_forward: tuple[Part, ...]
+    branch_scale: float = 1.0  # multiplies each result first
 
     @classmethod
-    def pre_norm(cls, settings: Settings, attention: Part, mlp: Part) -> "Block":
+    def pre_norm(cls, settings: Settings, attention: Part, mlp: Part, *, norm_offset: float = 0.0) -> "Block":
         """Llama's arrangement, in which each branch starts with a norm."""
         return cls(
-            mixer=(RMSNorm.from_settings(settings, "input_layernorm"), attention),
-            feed_forward=(RMSNorm.from_settings(settings, "post_attention_layernorm"), mlp),
+            mixer=(RMSNorm.from_settings(settings, "input_layernorm", offset=norm_offset), attention),
+            feed_forward=(RMSNorm.from_settings(settings, "post_attention_layernorm", offset=norm_offset), mlp),
         )
 
     @property

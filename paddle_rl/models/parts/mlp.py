@@ -1,7 +1,7 @@
 """The feed-forward network."""
 
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Literal
 
 from paddle_rl.models.parts.base import Part, UnsupportedModel
 from paddle_rl.models.parts.tensors import Linear, Projection
@@ -11,29 +11,44 @@ from paddle_rl.weights.settings_file import Settings
 if TYPE_CHECKING:
     from paddle_rl.models.layers import BuildContext, GatedMLPLayer
 
+Activation = Literal["silu", "gelu_tanh"]
+_ACTIVATIONS: dict[str, Activation] = {"silu": "silu", "swish": "silu", "gelu_pytorch_tanh": "gelu_tanh"}
+
+
+def activation_of(settings: Settings) -> Activation:
+    given = settings["hidden_act"]
+    if not isinstance(given, str) or given not in _ACTIVATIONS:
+        raise UnsupportedModel(f"the activation '{given}' is not supported, only silu and gelu_pytorch_tanh.")
+    return _ACTIVATIONS[given]
+
+
+def require_silu(settings: Settings, part: str) -> None:
+    if activation_of(settings) != "silu":
+        raise UnsupportedModel(f"the activation '{settings['hidden_act']}' is not supported in {part}, only silu.")
+
 
 @dataclass(frozen=True)
 class GatedMLP(Part):
-    """down(silu(gate(x)) × up(x)). Tensor ranks share out the intermediate columns."""
+    """down(activation(gate(x)) × up(x)). Tensor ranks share out the intermediate columns."""
 
     hidden_size: int
     intermediate_size: int
     bias: bool = False
+    activation: Activation = "silu"
+    name: str = "mlp"
 
     @classmethod
     def from_settings(cls, settings: Settings, *, bias: bool | None = False) -> "GatedMLP":
-        if settings["hidden_act"] not in ("silu", "swish"):
-            raise UnsupportedModel(f"the activation '{settings['hidden_act']}' is not supported, only silu.")
-        return cls(settings["hidden_size"], settings["intermediate_size"], bool(bias))
+        return cls(settings["hidden_size"], settings["intermediate_size"], bool(bias), activation_of(settings))
 
     @property
     def gate_up(self) -> Projection:
-        linears = Linear("mlp.gate_proj", self.intermediate_size), Linear("mlp.up_proj", self.intermediate_size)
-        return Projection("mlp.gate_up_proj", self.hidden_size, linears, "columns", self.bias)
+        linears = tuple(Linear(f"{self.name}.{half}_proj", self.intermediate_size) for half in ("gate", "up"))
+        return Projection(f"{self.name}.gate_up_proj", self.hidden_size, linears, "columns", self.bias)
 
     @property
     def down(self) -> Projection:
-        return Projection.by_rows("mlp.down_proj", self.intermediate_size, self.hidden_size, self.bias)
+        return Projection.by_rows(f"{self.name}.down_proj", self.intermediate_size, self.hidden_size, self.bias)
 
     @property
     def weights(self) -> tuple[Projection, ...]:

@@ -17,10 +17,11 @@ class RMSNorm(Part):
     name: str
     hidden_size: int
     eps: float
+    offset: float = 0.0  # added to the weight
 
     @classmethod
-    def from_settings(cls, settings: Settings, name: str) -> "RMSNorm":
-        return cls(name, settings["hidden_size"], float(settings["rms_norm_eps"]))
+    def from_settings(cls, settings: Settings, name: str, *, offset: float = 0.0) -> "RMSNorm":
+        return cls(name, settings["hidden_size"], float(settings["rms_norm_eps"]), offset)
 
     @property
     def weights(self) -> tuple[NormScale]:

@@ -1,5 +1,6 @@
-"""The two kinds of weight that parts have: a projection with its bias and adapters, and the scale of a norm."""
+"""The kinds of weight that parts have: projections with their biases and adapters, norms' scales, and small ones."""
 
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
@@ -7,6 +8,7 @@ from paddle_rl.config.models import LoraConfig
 from paddle_rl.parallel.layout import Place
 from paddle_rl.parallel.pieces import ParameterLayout, Piece, share
 from paddle_rl.weights.adapters import module_kind
+from paddle_rl.weights.names import EXPERTS
 
 Layouts = dict[str, ParameterLayout]
 
@@ -58,12 +60,50 @@ class NormScale:
         return {name: copied_vector(name, self.width, place, partial=partial, trainable=tuning.trains_whole("norm"))}
 
 
+def _column_shares(sections: Sequence[int], shares: int, own: int) -> Iterator[range]:
+    """One share of each run of columns."""
+    start = 0
+    for width in sections:
+        columns = share(width, shares, own)
+        yield range(start + columns.start, start + columns.stop)
+        start += width
+
+
+@dataclass(frozen=True)
+class SmallWeight:
+    """A weight that is neither adapted nor quantised. Under LoRA it is frozen.
+
+    Tensor ranks share out each of its `sections`. Without any, each rank has a copy and a part of its gradient.
+    """
+
+    name: str
+    shape: tuple[int] | tuple[int, int]
+    sections: tuple[int, ...] = ()  # the widths of runs of columns
+    is_filter: bool = False
+    is_float32: bool = False
+    is_frozen: bool = False
+
+    def layouts(self, prefix: str, place: Place, tuning: Tuning) -> Layouts:
+        name, (height, width) = prefix + self.name, (1, *self.shape)[-2:]
+        whole = Piece(name, (height, width), range(height), range(width), is_vector=len(self.shape) == 1)
+        whole = whole._replace(is_filter=self.is_filter, is_float32=self.is_float32)
+        pieces, left = [], 0
+        for columns in _column_shares(self.sections, place.tensor, place.tensor_rank):
+            pieces.append(whole._replace(columns=columns, local_column=left))
+            left += len(columns)
+        if not self.sections:
+            pieces, left = [whole._replace(counted=place.tensor_rank == 0, partial=place.tensor > 1)], width
+        trainable = tuning.trained and tuning.lora is None and not self.is_frozen
+        return {name: ParameterLayout((*self.shape[:-1], left), tuple(pieces), trainable)}
+
+
 class Linear(NamedTuple):
     """One linear layer of a model's files."""
 
     name: str
     outputs: int
     most_shares: int | None = None  # beyond this many, tensor ranks hold copies of each other's columns
+    sections: tuple[int, ...] = ()  # the widths of runs of columns that are each shared out, if there are several
 
 
 @dataclass(frozen=True)
@@ -88,6 +128,11 @@ class Projection:
     def flops_per_row(self) -> int:
         return 2 * self.inputs * sum(linear.outputs for linear in self.linears)
 
+    @property
+    def modules(self) -> list[str]:
+        """Its own name, and those of the linear layers in it."""
+        return [self.name, *(linear.name for linear in self.linears)]
+
     def layouts(self, prefix: str, place: Place, tuning: Tuning) -> Layouts:
         key, matrices = prefix + self.name, self._matrices(prefix, place)
         height, width = len(matrices[0].rows), sum(len(matrix.columns) for matrix in matrices)
@@ -100,27 +145,28 @@ class Projection:
         adapted = [matrix for matrix in matrices if tuning.adapts(matrix.name)]
         if tuning.lora and adapted:
             rank = tuning.lora.rank
-            downs = tuple(self._lora_a(matrix, place, rank, index) for index, matrix in enumerate(adapted))
+            by_linear = {matrix.name: matrix for matrix in adapted}.values()
+            downs = tuple(self._lora_a(matrix, place, rank, index) for index, matrix in enumerate(by_linear))
             ups = tuple(self._lora_b(matrix, place, rank) for matrix in adapted)
-            layouts[f"{key}.lora_A"] = ParameterLayout((height, rank * len(adapted)), downs, tuning.trained)
+            layouts[f"{key}.lora_A"] = ParameterLayout((height, rank * len(downs)), downs, tuning.trained)
             layouts[f"{key}.lora_B"] = ParameterLayout((rank, width), ups, tuning.trained)
         return layouts
 
     def _matrices(self, prefix: str, place: Place) -> list[Piece]:
-        """This rank's rectangle of each linear layer, under the name of its module."""
+        """This rank's rectangles of each linear layer, under the name of its module."""
         pieces, left = [], 0
         for linear in self.linears:
             whole = (self.inputs, linear.outputs)
             piece = Piece(prefix + linear.name, whole, range(self.inputs), range(linear.outputs), local_column=left)
             if self.split == "rows":
-                piece = piece._replace(rows=share(self.inputs, place.tensor, place.tensor_rank))
-            else:
-                shares = min(place.tensor, linear.most_shares or place.tensor)
-                own_share, copy = divmod(place.tensor_rank, place.tensor // shares)
-                columns = share(linear.outputs, shares, own_share)
-                piece = piece._replace(columns=columns, counted=copy == 0, partial=shares < place.tensor)
-            pieces.append(piece)
-            left += len(piece.columns)
+                pieces.append(piece._replace(rows=share(self.inputs, place.tensor, place.tensor_rank)))
+                continue
+            shares = min(place.tensor, linear.most_shares or place.tensor)
+            own_share, copy = divmod(place.tensor_rank, place.tensor // shares)
+            piece = piece._replace(counted=copy == 0, partial=shares < place.tensor)
+            for columns in _column_shares(linear.sections or [linear.outputs], shares, own_share):
+                pieces.append(piece._replace(columns=columns, local_column=left))
+                left += len(columns)
         return pieces
 
     def _bias(self, matrix: Piece, place: Place) -> Piece:
@@ -146,3 +192,39 @@ class Projection:
         if self.split == "columns":
             return up
         return up._replace(counted=place.tensor_rank == 0, partial=place.tensor > 1)
+
+
+@dataclass(frozen=True)
+class ExpertProjection(Projection):
+    """The same projection in each expert, one above the other in an [experts × in, out] matrix.
+
+    An expert's linear layers share the first factor of one adapter, as in PEFT. It is named after the first of them.
+    """
+
+    experts: int = 1
+
+    @property
+    def modules(self) -> list[str]:
+        own = (f"{EXPERTS}.{expert}.{linear.name}" for expert in range(self.experts) for linear in self.linears)
+        return [self.name, *own]
+
+    def layouts(self, prefix: str, place: Place, tuning: Tuning) -> Layouts:
+        key, own = prefix + self.name, share(self.experts, place.expert, place.expert_rank)
+        by_expert = [self._matrices(f"{prefix}{EXPERTS}.{expert}.", place) for expert in own]
+        weights = [[matrix._replace(name=f"{matrix.name}.weight") for matrix in matrices] for matrices in by_expert]
+        layouts = {f"{key}.weight": _stack(weights, tuning.trained and tuning.lora is None)}
+        if tuning.lora and tuning.adapts(self.linears[0].name):
+            rank = tuning.lora.rank
+            downs = [[self._lora_a(matrices[0], place, rank, 0)] for matrices in by_expert]
+            ups = [[self._lora_b(matrix, place, rank) for matrix in matrices] for matrices in by_expert]
+            layouts |= {f"{key}.lora_A": _stack(downs, tuning.trained), f"{key}.lora_B": _stack(ups, tuning.trained)}
+        return layouts
+
+
+def _stack(by_expert: Sequence[Sequence[Piece]], trainable: bool) -> ParameterLayout:
+    height, width = len(by_expert[0][0].rows), sum(len(piece.columns) for piece in by_expert[0])
+    pieces = (piece._replace(local_row=slot * height) for slot, own in enumerate(by_expert) for piece in own)
+    return ParameterLayout((len(by_expert) * height, width), tuple(pieces), trainable, of_experts=True)
+
+
+Weight = NormScale | SmallWeight | Projection

@@ -1,4 +1,4 @@
-"""gloo's collectives, without their time-out and with those that it lacks: reduce-scatter and 16-bit sums."""
+"""gloo's collectives, without their time-out and with those that it lacks: reduce-scatter, all-to-all, 16-bit sums."""
 
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -31,6 +31,7 @@ def replace_collectives(links: Links) -> None:
         ours.stock[name] = getattr(gloo, name)
         setattr(gloo, name, _as_method(replacement, name))
     gloo.reduce_scatter_tensor = lambda process_group, *arguments: ours.reduce_scatter(process_group, *arguments)
+    gloo.all_to_all_single = lambda process_group, *arguments: ours.all_to_all(process_group, *arguments)
     gloo.all_reduce_on_calc_stream = lambda process_group, *arguments: process_group.all_reduce(*arguments, True)
 
 
@@ -84,6 +85,17 @@ class _Collectives:
             outgoing = [part[window].view(np.uint8).data for part in parts]
             incoming = self._links.exchange(group.ranks, f"scatter/{group.id}", outgoing)
             result[window] = _combine([np.frombuffer(message, result.dtype) for message in incoming], operation)
+        return Task()
+
+    def all_to_all(
+        self, process_group: Any, output: Tensor, tensor: Tensor, received: list[int], sent: list[int], sync_op: bool
+    ) -> Task:
+        """`received` and `sent` are the numbers of rows from and for each rank."""
+        group = group_of(process_group)
+        outgoing = [part.tobytes() for part in np.split(host_view(tensor), np.cumsum(sent)[:-1])]
+        incoming = self._links.exchange(group.ranks, f"all-to-all/{group.id}", outgoing)
+        for place, message in zip(np.split(host_view(output), np.cumsum(received)[:-1]), incoming, strict=True):
+            place[...] = np.frombuffer(message, place.dtype).reshape(place.shape)
         return Task()
 
     def _share(self, process_group: Any, tensor: Tensor) -> list[np.ndarray]:

@@ -31,7 +31,9 @@ class Colocated(Generation):
         if episodes:
             with self.phases("old_policy"):
                 logprobs = token_outputs(self.actor, exchange, episodes, "logprobs", self.config.rollout.temperature)
-            gap = check_agreement(logprobs, self.config, self.actor.context.dtype, self.world, version)
+            gap = check_agreement(
+                logprobs, self.config, self.actor.context.dtype, self.world, version, is_mixture=self.actor.is_mixture
+            )
             self.note_largest("policy/logprob_gap", gap)
 
     def evaluate(self, step: int, name: str) -> Round:

@@ -99,7 +99,8 @@ class OnServer(Remote):
             if is_first_rank:
                 spec = replace(actor.plan.spec, value_head=False)
                 settings = model_settings(actor.plan.folder.settings, spec, actor.context.dtype)
-                write_model(self._folder / "model", spec, _WholeActor(actor, self._folder / "trained"), settings)
+                source, base = _WholeActor(actor, self._folder / "trained"), actor.plan.folder
+                write_model(self._folder / "model", spec, source, settings, base.file_layout, base.carried)
                 self._server.load(self._folder / "model")
 
     @contextmanager

@@ -105,7 +105,12 @@ class Producer:
         request = GroupRequest(prompt, self._mesh.rollout_replica, range(count), (self._config.seed,))
         samples = self._rollout.probe(request, sampling)
         shares = self.world.gather([[one.token_ids.tolist(), one.logprobs.tolist()] for one in samples])
-        return {"prompt": prompt.token_ids.tolist(), "responses": [one for share in shares for one in share]}
+        routes = self.world.gather([None if one.routes is None else one.routes.tolist() for one in samples])
+        return {
+            "prompt": prompt.token_ids.tolist(),
+            "responses": [one for share in shares for one in share],
+            "routes": [one for share in routes for one in share],
+        }
 
     @cached_property
     def _first_prompt(self) -> Prompt:

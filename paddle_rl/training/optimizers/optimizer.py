@@ -44,7 +44,7 @@ class Optimizer:
         for key, layout in self._owned.items():
             role.mesh.world.watchdog.beat()
             self._states[key] = _State(self._initial_slots(layout, saved if updates else None), store)
-            if role.context.dtype != "float32":
+            if role.decoder.weights[key].dtype != paddle.float32:
                 self._masters[key] = _State({MASTER: from_numpy(layout.assemble(weights, np.float32))}, store)
 
     def _initial_slots(self, layout: ParameterLayout, saved: RoleCheckpoint | None) -> dict[str, Tensor]:
@@ -64,11 +64,14 @@ class Optimizer:
     def gradient_norm(self) -> float:
         """Collective. The norm of the summed gradient as it is stored, with every weight counted exactly once."""
         squares: list[Tensor] = []
-        if self.role.mesh.data_rank == 0:
-            for key, layout in self._owned.items():
-                squares += map(kernels.sum_of_squares, _counted_parts(self.role.shards.gradient(key), layout))
+        for key, layout in self._of_first_replica().items():
+            squares += map(kernels.sum_of_squares, _counted_parts(self.role.shards.gradient(key), layout))
         own = paddle.stack(squares).numpy().astype(np.float64).sum() if squares else 0.0
         return float(np.sqrt(self.role.mesh.world.sum(np.array([own])).item()))
+
+    def _of_first_replica(self) -> dict[str, ParameterLayout]:
+        """What this rank owns, without the tensors of which another data-parallel rank has the first copy."""
+        return {key: one for key, one in self._owned.items() if self.role.shards.copies(key).seat.data_rank == 0}
 
     @paddle.no_grad()
     def step(self, learning_rate: float, gradient_scale: float) -> None:
@@ -88,7 +91,8 @@ class Optimizer:
             if key in self._owned
         ]
         whole_shapes = {piece.name: piece.whole for key in keys for piece in self.role.decoder.layouts[key].pieces}
-        return OwnedBucket(tensors, whole_shapes, [one for one in (mesh.tensor, mesh.sharding) if one is not None])
+        groups = mesh.tensor, shards.copies(keys[0]).sharding
+        return OwnedBucket(tensors, whole_shapes, [group for group in groups if group is not None])
 
     @contextmanager
     def _weight(self, key: str) -> Iterator[Tensor]:
@@ -105,9 +109,7 @@ class Optimizer:
 
     def entries(self, *, with_state: bool) -> Iterator[Entry]:
         """This rank's share of a checkpoint. The role must be resident while they are read."""
-        if self.role.mesh.data_rank != 0:
-            return
-        for key, layout in self._owned.items():
+        for key, layout in self._of_first_replica().items():
             yield Entry(key, "", layout, partial(self._read, key, MASTER))
             if with_state:
                 for slot in self._rule.slots(layout):
