@@ -17,13 +17,15 @@ from paddle_rl.kernels.operators import (
     head_logits,
     linear,
     rms_norm,
+    sigmoid,
+    sigmoid_gated,
     split_and_rotate,
     sum_of_squares,
     swiglu,
 )
-from paddle_rl.kernels.portable.delta_rule import DeltaInputs
+from paddle_rl.kernels.portable.delta_rule import DeltaInputs, StateShape
 from paddle_rl.kernels.portable.experts import Groups
-from paddle_rl.kernels.portable.layers import Dense, add, gather_rows, geglu, matmul, scaled, sigmoid_gated
+from paddle_rl.kernels.portable.layers import Dense, add, gather_rows, geglu, matmul, scaled
 from paddle_rl.kernels.portable.sampling import noise_width
 from paddle_rl.kernels.recurrence import (
     EMPTY_STATE,
@@ -32,7 +34,6 @@ from paddle_rl.kernels.recurrence import (
     PrefillRecurrence,
     Recurrence,
     StateCache,
-    StateShape,
 )
 from paddle_rl.kernels.rotary import Rotary
 from paddle_rl.kernels.selection import ModelShape, batch_invariant, fuses_blocks, prepare
@@ -78,6 +79,7 @@ __all__ = [
     "prepare",
     "rms_norm",
     "scaled",
+    "sigmoid",
     "sigmoid_gated",
     "split_and_rotate",
     "sum_of_squares",

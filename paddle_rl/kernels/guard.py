@@ -11,6 +11,7 @@ from paddle import Tensor
 from paddle_rl.device import current_device
 from paddle_rl.kernels.cache import CacheShape, PagedBatch
 from paddle_rl.kernels.portable.attention import storing
+from paddle_rl.kernels.portable.delta_rule import DeltaInputs, Segment, State, StateShape
 from paddle_rl.kernels.portable.experts import Groups
 from paddle_rl.kernels.portable.layers import AdamWStep, Dense
 from paddle_rl.kernels.portable.sampling import noise_width
@@ -33,6 +34,7 @@ ACTIVATION_TOLERANCES = {"float32": 1e-2, "float16": 2e-2, "bfloat16": 4e-2}
 OUTLIER_QUERY = 70
 OUTLIER_KEY = 175
 DECODED_BEGINNINGS = 10
+DELTA_NET = StateShape((4, 11, 19), (3, 2 * 2 * 11 + 4 * 19))
 
 
 def heads_of(q: Tensor, k: Tensor) -> Shape:
@@ -273,6 +275,24 @@ class _KernelTrial:
 
     def combine_gradient(self) -> Iterator[Tensor]:
         yield from self.kernel(self.normal(14, 70), self.places(), self.normal(4, 3), self.normal(4, 70))
+
+    def sigmoid(self) -> list[Tensor]:
+        return self.both_ways(self.kernel, self.normal(3, 37))
+
+    def delta_scan(self) -> Iterator[Tensor]:
+        # Two given states, a parent with two branches, and one segment that is shorter than the convolution.
+        segments = [Segment(0, 70, 1), Segment(70, 71, 2), Segment(71, 75, 3), Segment(75, 80, 2), Segment(80, 83, 0)]
+        return self.scanned(self.kernel(segments, 2, DELTA_NET), 83, 2, [4, 2])
+
+    def delta_step(self) -> Iterator[Tensor]:
+        return self.scanned(self.kernel(3, DELTA_NET), 3, 3, [0, 1, 2])
+
+    def scanned(self, scan: Kernel, rows: int, given: int, wanted: list[int]) -> Iterator[Tensor]:
+        (heads, _, _), (earlier, channels) = DELTA_NET
+        shapes = (rows, channels), (rows, heads), (rows, heads), (earlier + 1, channels), (heads,), (heads,)
+        inputs = DeltaInputs(*(self.normal(*shape) for shape in shapes))
+        output, state = scan(inputs, State(*(self.normal(given, *shape) for shape in DELTA_NET)), wanted)
+        yield from (output, *state)
 
     def places(self) -> Tensor:
         """Four rows with three choices each, among 14 results."""

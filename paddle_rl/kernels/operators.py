@@ -27,6 +27,14 @@ def swiglu(gate_up: Tensor) -> Tensor:
     return kernel("swiglu", gate_up)(gate_up)
 
 
+def sigmoid(x: Tensor) -> Tensor:
+    return kernel("sigmoid", x)(x)
+
+
+def sigmoid_gated(x: Tensor, gate: Tensor) -> Tensor:
+    return (computable(x) * sigmoid(computable(gate))).astype(x.dtype)
+
+
 def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     """`weight` is [in, out]."""
     return kernel("linear", x)(x, weight, bias)

@@ -1,31 +1,21 @@
 """Where a delta net's rows start from: nothing or their parent in a packed batch, and a cached state in generation."""
 
 from collections.abc import Mapping, Sequence
-from typing import Any, NamedTuple, Protocol
+from typing import Any, Protocol
 
 import paddle
 from paddle import Tensor
 from paddle.autograd import PyLayer
 
+from paddle_rl.kernels.guard import Kernel
 from paddle_rl.kernels.plans import tree_nodes
-from paddle_rl.kernels.portable.delta_rule import DeltaInputs, Scan, Segment, State, step
+from paddle_rl.kernels.portable.delta_rule import ChunkedScan, DeltaInputs, Scan, Segment, State, StateShape
+from paddle_rl.kernels.selection import kernel
 from paddle_rl.packing import PackedBatch
 from paddle_rl.records import Ints
 from paddle_rl.tensors import to_tensor
 
 EMPTY_STATE = 0  # the slot of the cache that is never written
-
-
-class StateShape(NamedTuple):
-    memory: tuple[int, int, int]  # heads, key_dim, value_dim
-    inputs: tuple[int, int]  # taps - 1, channels
-
-    def zeros(self, count: int) -> State:
-        return State(*(paddle.zeros([count, *shape], "float32") for shape in self))
-
-    def scan(self, segments: list[Segment], given: int) -> Scan:
-        (heads, key_dim, value_dim), (earlier, channels) = self
-        return Scan(segments, given, earlier + 1, heads, (channels - heads * value_dim) // (2 * key_dim))
 
 
 class Recurrence(Protocol):
@@ -38,14 +28,17 @@ class PackedRecurrence:
 
     def __init__(self, batch: PackedBatch) -> None:
         self._batch = batch
-        self._scans: dict[StateShape, Scan] = {}
+        self._scans: dict[tuple[Kernel, StateShape], Scan] = {}
 
     def __call__(self, number: int, shape: StateShape, inputs: DeltaInputs) -> Tensor:
-        if shape not in self._scans:
-            self._scans[shape] = shape.scan(self._segments(), given=1)
         if paddle.is_grad_enabled() and not all(tensor.stop_gradient for tensor in inputs):
-            return _RecomputedScan.apply(*inputs, self._scans[shape], shape)
-        return self._scans[shape](inputs, shape.zeros(1), [])[0]
+            return _RecomputedScan.apply(*inputs, self, shape)
+        return self.scan(kernel("delta_scan", inputs.mixed), shape, inputs)
+
+    def scan(self, implementation: Kernel, shape: StateShape, inputs: DeltaInputs) -> Tensor:
+        if (implementation, shape) not in self._scans:
+            self._scans[implementation, shape] = implementation(self._segments(), 1, shape)
+        return self._scans[implementation, shape](inputs, shape.zeros(1), [])[0]
 
     def _segments(self) -> list[Segment]:
         segments: list[Segment] = []
@@ -61,10 +54,10 @@ class _RecomputedScan(PyLayer):
 
     @staticmethod
     def forward(ctx: Any, *arguments: Any) -> Tensor:
-        *tensors, ctx.scan, ctx.shape = arguments
+        *tensors, ctx.recurrence, ctx.shape = arguments
         ctx.save_for_backward(*tensors)
         ctx.frozen = [tensor.stop_gradient for tensor in tensors]
-        return ctx.scan(DeltaInputs(*tensors), ctx.shape.zeros(1), [])[0]
+        return ctx.recurrence.scan(kernel("delta_scan", tensors[0]), ctx.shape, DeltaInputs(*tensors))
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
@@ -72,7 +65,7 @@ class _RecomputedScan(PyLayer):
         for tensor, frozen in zip(tensors, ctx.frozen, strict=True):
             tensor.stop_gradient = frozen
         with paddle.enable_grad():
-            output, _ = ctx.scan(DeltaInputs(*tensors), ctx.shape.zeros(1), [])
+            output = ctx.recurrence.scan(ChunkedScan, ctx.shape, DeltaInputs(*tensors))
             paddle.autograd.backward([output], [grad])
         return tuple(tensor.grad for tensor in tensors)
 
@@ -113,10 +106,14 @@ class DecodingRecurrence:
     """One row for each of `slots`, whose states move on."""
 
     def __init__(self, cache: StateCache, slots: Ints) -> None:
-        self._cache, self._slots = cache, to_tensor(slots)
+        self._cache, self._slots, self._all = cache, to_tensor(slots), list(range(len(slots)))
+        self._scans: dict[StateShape, Scan] = {}
 
     def __call__(self, number: int, shape: StateShape, inputs: DeltaInputs) -> Tensor:
-        output, state = step(inputs, self._cache.read(number, self._slots))
+        if shape not in self._scans:
+            self._scans[shape] = kernel("delta_step", inputs.mixed)(len(self._all), shape)
+        output, state = self._scans[shape](inputs, self._cache.read(number, self._slots), self._all)
+        assert state is not None
         self._cache.write(number, self._slots, state)
         return output
 
@@ -144,7 +141,7 @@ class PrefillRecurrence:
 
     def __call__(self, number: int, shape: StateShape, inputs: DeltaInputs) -> Tensor:
         if shape not in self._scans:
-            self._scans[shape] = shape.scan(self._segments, self._given)
+            self._scans[shape] = kernel("delta_scan", inputs.mixed)(self._segments, self._given, shape)
         output, states = self._scans[shape](inputs, self._cache.read(number, self._sources), self._wanted)
         assert states is not None
         self._cache.write(number, self._targets, states)

@@ -15,7 +15,7 @@ from paddle_rl.errors import UserError
 from paddle_rl.kernels import accelerator, guard
 from paddle_rl.kernels.cpu import build, memory, operators
 from paddle_rl.kernels.guard import Kernel, Shape
-from paddle_rl.kernels.portable import attention, experts, layers, sampling, softmax
+from paddle_rl.kernels.portable import attention, delta_rule, experts, layers, sampling, softmax
 
 logger = logging.getLogger(__name__)
 
@@ -40,6 +40,9 @@ PORTABLE: dict[str, Kernel] = {
     "grouped_product": experts.grouped_product,
     "combine": experts.combine,
     "combine_gradient": experts.combine_gradient,
+    "delta_scan": delta_rule.ChunkedScan,
+    "delta_step": delta_rule.delta_step,
+    "sigmoid": paddle.nn.functional.sigmoid,
 }
 
 

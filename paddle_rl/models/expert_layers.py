@@ -37,7 +37,7 @@ class RouterLayer(nn.Layer):
         return kernels.scaled(weights, router.scale)
 
     def _scores(self, logits: Tensor) -> Tensor:
-        return nn.functional.softmax(logits) if self.router.score == "softmax" else nn.functional.sigmoid(logits)
+        return nn.functional.softmax(logits) if self.router.score == "softmax" else kernels.sigmoid(logits)
 
     @paddle.no_grad()
     def _choose(self, logits: Tensor) -> Tensor:

@@ -21,7 +21,7 @@ class Shards:
             tensors = {key: parameters[key] for key in own}
             layers = nn.LayerList(list(_layers_with(model, set(map(id, tensors.values()))))) if of_experts else model
             self._parts.append(STAGES[copies.seat.sharding_stage if sharded else 0](layers, tensors, own, copies))
-        self._parameters = parameters
+        self.parameters = parameters
         self._part_of = {key: part for part in self._parts for key in part.layouts}
         self.layouts = {key: self._part_of[key].layouts[key] for key in layouts}
         self.trainable = [key for key, layout in layouts.items() if layout.trainable]
@@ -33,7 +33,7 @@ class Shards:
 
     def storage(self, key: str) -> Tensor:
         """The scales of a quantised matrix have no layout, and are never sharded."""
-        return self._part_of[key].storage(key) if key in self._part_of else self._parameters[key]
+        return self._part_of[key].storage(key) if key in self._part_of else self.parameters[key]
 
     def weight(self, key: str) -> Tensor:
         return self._part_of[key].weight(key)

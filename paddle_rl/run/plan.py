@@ -91,7 +91,7 @@ def model_notices(config: Config, plan: ModelPlan) -> Iterator[str]:
         )
     if (config.rollout.top_k or 0) >= plan.actor.spec.architecture.vocab_size:
         yield f"rollout.top_k has no effect: the actor has only {plan.actor.spec.architecture.vocab_size} tokens."
-    if plan.actor.spec.architecture.mixture and config.rollout.server and config.method == "rl":
+    if plan.actor.spec.architecture.mixture and config.rollout.server and config.uses("algorithm"):
         yield (
             "The server does not report which experts it chose, so there is no routing replay: the trainer chooses its "
             "own, and now and then others. algorithm.correction can make up for that."

@@ -119,15 +119,17 @@ def lora_config(folder: Path, settings: Settings, weights: Collection[str]) -> L
 def write_adapter_weights(folder: Path, weights: Mapping[str, Piece], source: WeightSource, names: WeightNames) -> None:
     """Writes `weights`, which are given by their standard names, in float32 under PEFT's."""
     adapted, header = adapted_modules(weights), {}
-    plain = [weight for name, weight in weights.items() if not fused_name(name)]
+    plain = {name: weight for name, weight in weights.items() if not fused_name(name)}
     fused = list(fused_factors(weights.values(), source, names))
-    for weight in plain:
-        name = weight.name
+    for name, weight in plain.items():
         module, _, kind = name.rpartition(".")
         wrapped = f"{module}.base_layer.{kind}" if module in adapted else name
         header[_PREFIX + names.in_file(wrapped)] = (file_shape(weight), np.float32)
     header |= {_PREFIX + tensor.name: (tensor.shape, np.float32) for tensor in fused}
-    by_tensor = [*(file_chunks(weight, source, np.float32) for weight in plain), *(one.chunks() for one in fused)]
+    by_tensor = [
+        *(file_chunks(weight, source, np.float32) for weight in plain.values()),
+        *(one.chunks() for one in fused),
+    ]
     write_tensors(folder / WEIGHTS_FILE, header, chain.from_iterable(by_tensor))
 
 

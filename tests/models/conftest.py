@@ -2,6 +2,8 @@ import os
 
 import pytest
 
+from tests.support.kernels import each_implementation  # noqa: F401
+
 
 @pytest.fixture(scope="session")
 def transformers4():

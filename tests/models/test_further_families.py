@@ -232,5 +232,5 @@ def test_a_run_starts_from_an_adapter_of_peft(peer, case, tmp_path):
     changes = {"actor": {"lora": {"path": str(peer.root / f"{case}-adapter")}}, "optimizer": {"lr": 1e-12}}
     run = train(run_settings(peer.root, f"{case}-continued", case, **changes))
     theirs = peer.results[f"{case}-adapter"]
-    assert np.abs(np.subtract(theirs, peer.results[case]["logits"])).max() > 1e-2
-    assert_close(logits_of(export(run, tmp_path / "merged"), IDS), theirs)
+    assert np.abs(np.subtract(theirs, peer.results[case]["logits"])).max() > 0.1
+    np.testing.assert_allclose(logits_of(export(run, tmp_path / "merged"), IDS), theirs, atol=1e-3)

@@ -98,6 +98,8 @@ def train_through(module, ranks, *configs):
 
 
 def layout_id(value):
+    if isinstance(value, str):
+        return value
     if isinstance(value, list):
         return "+".join(map(layout_id, value))
     if isinstance(value, dict):

@@ -66,6 +66,18 @@ def write_tiny_mixture(folder, *, seed=0, unwanted=(), **changes):
     return folder
 
 
+def fuse(weights):
+    """The weights of `write_tiny_mixture` with each layer's experts in two tensors."""
+    for layer in 1, 2:
+        module = f"model.layers.{layer}.mlp.experts"
+        gate, up, down = (
+            np.stack([weights.pop(f"{module}.{expert}.{kind}_proj.weight") for expert in range(EXPERTS)])
+            for kind in ("gate", "up", "down")
+        )
+        weights |= {f"{module}.gate_up_proj": np.concatenate([gate, up], axis=1), f"{module}.down_proj": down}
+    return weights
+
+
 def write_tiny_hybrid(folder, *, seed=0, mixture=True, **changes):
     """A Qwen3.5 with two delta nets around one attention, and unless told otherwise a mixture in each layer."""
     write_tiny_model(folder, seed=seed, model_type="qwen3", num_hidden_layers=3, **changes)

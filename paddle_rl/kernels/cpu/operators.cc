@@ -6,6 +6,7 @@
 #include "paddle/phi/api/include/api.h"
 
 #include "attention.h"
+#include "delta_rule.h"
 #include "experts.h"
 #include "softmax.h"
 
@@ -283,6 +284,41 @@ Tensors CombineBackward(const Tensor& results, const Tensor& places, const Tenso
   return {results_grad, weights_grad};
 }
 
+Tensors Sigmoid(const Tensor& x) {
+  Tensor y = empty(x.shape());
+  const float* from = in(x, x.shape());
+  float* to = out(y);
+  paddle_rl::each_vector(x.numel(), [&](Index i, int n) {
+    paddle_rl::store(to + i, paddle_rl::sigmoid(paddle_rl::load(from + i, n)), n);
+  });
+  return {y};
+}
+
+Tensors DeltaRule(const Tensor& table, const Tensor& places, const Tensor& spans, const Tensor& given,
+                  const Tensor& strength, const Tensor& step, const Tensor& filters, const Tensor& log_rate,
+                  const Tensor& step_bias) {
+  const Index taps = size(places, 0), rows = size(places, 1), count = size(spans, 0), channels = size(table, 1);
+  const Index states = size(given, 0), heads = size(given, 1), key_dim = size(given, 2), value_dim = size(given, 3);
+  const paddle_rl::DeltaRule rule{rows, heads, (channels - heads * value_dim) / (2 * key_dim), key_dim, value_dim, taps};
+  PD_CHECK(rule.key_heads > 0 && rule.channels() == channels && heads % rule.key_heads == 0, "The heads do not fit the channels.");
+  const Index *sources = in<Index>(places, {taps, rows}), height = size(table, 0);
+  PD_CHECK(std::all_of(sources, sources + taps * rows, [&](Index place) { return 0 <= place && place < height; }),
+           "The convolution reads outside its inputs.");
+  const auto* segments = reinterpret_cast<const paddle_rl::Segment*>(in<Index>(spans, {count, 3}));
+  for (Index number = 0; number < count; ++number) {
+    const auto [start, end, parent] = segments[number];
+    PD_CHECK(start == (number ? segments[number - 1].end : 0) && start < end && 0 <= parent && parent < states + number,
+             "The segments are out of order.");
+  }
+  PD_CHECK(count > 0 && segments[count - 1].end == rows, "The segments do not cover the rows.");
+  Tensor convolved = empty({rows, channels}), output = empty({rows, heads * value_dim});
+  Tensor memories = empty({count, heads, key_dim, value_dim});
+  rule.convolve(out(table), sources, in(filters, {taps, channels}), out(convolved));
+  rule.scan(out(convolved), in(strength, {rows, heads}), in(step, {rows, heads}), in(log_rate, {heads}), in(step_bias, {heads}),
+            segments, count, out(given), states, out(memories), out(output));
+  return {output, memories};
+}
+
 }  // namespace
 
 PD_BUILD_OP(rl_rms_norm).Inputs({"x", "weight"}).Outputs({"y"}).Attrs({"eps: float"}).SetKernelFn(PD_KERNEL(RmsNorm));
@@ -371,3 +407,8 @@ PD_BUILD_OP(rl_combine_backward)
     .Inputs({"results", "places", "weights", "grad"})
     .Outputs({"results_grad", "weights_grad"})
     .SetKernelFn(PD_KERNEL(CombineBackward));
+PD_BUILD_OP(rl_sigmoid).Inputs({"x"}).Outputs({"y"}).SetKernelFn(PD_KERNEL(Sigmoid));
+PD_BUILD_OP(rl_delta_rule)
+    .Inputs({"table", "places", "segments", "given", "strength", "step", "filters", "log_rate", "step_bias"})
+    .Outputs({"output", "memories"})
+    .SetKernelFn(PD_KERNEL(DeltaRule));

@@ -13,6 +13,7 @@ from paddle_rl.kernels.cache import PagedBatch
 from paddle_rl.kernels.plans import AttentionPlan, decode_plan, packed_plan, prefill_plan
 from paddle_rl.kernels.portable import experts, layers
 from paddle_rl.kernels.portable.attention import Attend, AttendCached
+from paddle_rl.kernels.portable.delta_rule import DeltaInputs, Scan, Segment, State, StateShape, Windows
 from paddle_rl.kernels.rotary import Rotary
 from paddle_rl.packing import PackedBatch
 from paddle_rl.tensors import to_tensor
@@ -147,6 +148,32 @@ def combine_gradient(results: Tensor, places: Tensor, weights: Tensor, grad: Ten
     return tuple(_run("rl_combine_backward", results, places, weights, grad))
 
 
+def delta_scan(segments: list[Segment], given: int, shape: StateShape) -> Scan:
+    """Token by token, so that a row has the same bits in a prompt as in decoding. It has no gradient."""
+    windows = Windows(segments, given, shape)
+    places, spans = to_tensor(windows.places), to_tensor(segments, "int64")
+
+    def scan(inputs: DeltaInputs, states: State, wanted: list[int]) -> tuple[Tensor, State | None]:
+        table = windows.table(inputs, states)
+        output, memory = _run("rl_delta_rule", table, places, spans, states.memory, *inputs[1:])
+        if not wanted:
+            return output, None
+        if wanted != list(range(len(segments))):
+            memory = paddle.gather(memory, to_tensor(wanted))
+        return output, State(memory, windows.after(table, wanted))
+
+    return scan
+
+
+def delta_step(count: int, shape: StateShape) -> Scan:
+    return delta_scan([Segment(row, row + 1, row) for row in range(count)], count, shape)
+
+
+def sigmoid(x: Tensor) -> Tensor:
+    """Paddle's rounds the last few elements of a tensor otherwise than the rest."""
+    return paddle.nn.functional.sigmoid(x) if _tracing() else _run("rl_sigmoid", x)[0]
+
+
 class _RmsNorm(PyLayer):
     @staticmethod
     def forward(ctx: Any, x: Tensor, weight: Tensor, eps: float) -> Tensor:
@@ -246,4 +273,7 @@ KERNELS: dict[str, Callable[..., Any]] = {
     "grouped_product": grouped_product,
     "combine": combine,
     "combine_gradient": combine_gradient,
+    "delta_scan": delta_scan,
+    "delta_step": delta_step,
+    "sigmoid": sigmoid,
 }

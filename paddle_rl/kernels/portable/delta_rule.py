@@ -5,6 +5,7 @@ prefix tree, and prompts after cached contexts. A segment is cut into chunks, wi
 for the steps. Chunks that lie equally deep run together, so only a path's own chunks are sequential.
 """
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -14,7 +15,6 @@ from paddle import Tensor
 from paddle.autograd import PyLayer
 from paddle.nn import functional
 
-from paddle_rl.records import Ints
 from paddle_rl.tensors import to_tensor
 
 CHUNK_ROWS = 64
@@ -32,6 +32,23 @@ class DeltaInputs(NamedTuple):
 class State(NamedTuple):
     memory: Tensor  # [states, heads, key_dim, value_dim]
     inputs: Tensor  # [states, taps - 1, channels], the convolution's latest
+
+
+class StateShape(NamedTuple):
+    memory: tuple[int, int, int]  # heads, key_dim, value_dim
+    inputs: tuple[int, int]  # taps - 1, channels
+
+    @property
+    def key_heads(self) -> int:
+        (heads, key_dim, value_dim), (_, channels) = self
+        return (channels - heads * value_dim) // (2 * key_dim)
+
+    def zeros(self, count: int) -> State:
+        return State(*(paddle.zeros([count, *shape], "float32") for shape in self))
+
+
+# (inputs, the given states, the wanted segments) → [rows, heads × value_dim], and the states after those segments
+Scan = Callable[[DeltaInputs, State, list[int]], tuple[Tensor, State | None]]
 
 
 class Segment(NamedTuple):
@@ -73,8 +90,39 @@ def _unit_length(vectors: Tensor) -> Tensor:
     return vectors * paddle.rsqrt((vectors * vectors).sum(-1, keepdim=True) + 1e-6)
 
 
-def step(inputs: DeltaInputs, state: State) -> tuple[Tensor, State]:
-    """One row for each state. Returns [rows, heads × value_dim], and the states after it."""
+class Windows:
+    """What each row convolves, as places in a table of the given states' inputs followed by the rows."""
+
+    def __init__(self, segments: list[Segment], given: int, shape: StateShape) -> None:
+        earlier, _ = shape.inputs
+        offset = given * earlier
+        ends = [offset + segment.end - 1 for segment in segments]
+        last = [(state + 1) * earlier - 1 for state in range(given)] + ends
+        previous = np.arange(offset + segments[-1].end) - 1
+        for segment in segments:
+            previous[offset + segment.start] = last[segment.parent]
+        taps = [np.arange(offset, len(previous))]
+        for _ in range(earlier):
+            taps.insert(0, previous[taps[0]])
+        self.places = np.stack(taps)  # [taps, rows]
+        self._latest = self.places[1:, np.array(ends) - offset].T
+
+    @staticmethod
+    def table(inputs: DeltaInputs, given: State) -> Tensor:
+        return paddle.concat([given.inputs.flatten(0, 1), inputs.mixed.astype("float32")])
+
+    def after(self, table: Tensor, segments: list[int]) -> Tensor:
+        """The `inputs` of the states after some segments."""
+        places = self._latest[segments]
+        return paddle.gather(table, to_tensor(places.ravel())).reshape([*places.shape, -1])
+
+
+def delta_step(count: int, shape: StateShape) -> Scan:
+    """The scan of `count` segments that each add one row to their own state. All are wanted."""
+    return lambda inputs, state, wanted: _step(inputs, state)
+
+
+def _step(inputs: DeltaInputs, state: State) -> tuple[Tensor, State]:
     rows, heads, _, _ = state.memory.shape
     window = paddle.concat([state.inputs, inputs.mixed.astype("float32").unsqueeze(1)], axis=1)
     own = _Heads.of(inputs, (window * inputs.filters.astype("float32")).sum(1), state)
@@ -87,14 +135,13 @@ def step(inputs: DeltaInputs, state: State) -> tuple[Tensor, State]:
     return output.astype(inputs.mixed.dtype), State(memory, window[:, 1:].contiguous())
 
 
-class Scan:
-    """The indices for some segments, which all layers of a forward pass share."""
+class ChunkedScan:
+    """A `Scan` with a gradient. It holds the indices for some segments, which all layers of a forward pass share."""
 
-    def __init__(self, segments: list[Segment], given: int, taps: int, heads: int, key_heads: int) -> None:
-        rows = segments[-1].end
-        self._windows = _windows(segments, given, taps)  # [taps, rows]
-        self._taps = [to_tensor(sources) for sources in self._windows]
-        self._last_rows = [segment.end - 1 for segment in segments]
+    def __init__(self, segments: list[Segment], given: int, shape: StateShape) -> None:
+        rows, heads, key_heads = segments[-1].end, shape.memory[0], shape.key_heads
+        self._windows = Windows(segments, given, shape)
+        self._taps = [to_tensor(places) for places in self._windows.places]
 
         size = min(CHUNK_ROWS, max(segment.end - segment.start for segment in segments))
         by_row, last_chunks = _chunks(segments, given, size)
@@ -121,8 +168,7 @@ class Scan:
         self._before = to_tensor(np.tri(size, k=-1, dtype=np.float32))
 
     def __call__(self, inputs: DeltaInputs, given: State, wanted: list[int]) -> tuple[Tensor, State | None]:
-        """[rows, heads × value_dim], and the states after the `wanted` segments."""
-        table = paddle.concat([given.inputs.flatten(0, 1), inputs.mixed.astype("float32")])
+        table = self._windows.table(inputs, given)
         filters = inputs.filters.astype("float32").unbind(0)
         terms = [paddle.gather(table, sources) * tap for sources, tap in zip(self._taps, filters, strict=True)]
         outputs, memories = self._scan(_Heads.of(inputs, paddle.add_n(terms), given), given.memory)
@@ -130,9 +176,7 @@ class Scan:
         if not wanted:
             return output.astype(inputs.mixed.dtype), None
         memory = paddle.gather(paddle.concat(memories), to_tensor([self._last_chunks[one] for one in wanted]))
-        latest = self._windows[1:, [self._last_rows[one] for one in wanted]].T
-        state = State(memory, paddle.gather(table, to_tensor(latest.ravel())).reshape([*latest.shape, -1]))
-        return output.astype(inputs.mixed.dtype), state
+        return output.astype(inputs.mixed.dtype), State(memory, self._windows.after(table, wanted))
 
     def _in_chunks(self, tensor: Tensor, index: Tensor) -> Tensor:
         padded = paddle.concat([tensor, paddle.zeros([1, *tensor.shape[1:]], "float32")])
@@ -184,19 +228,6 @@ class _UnitInverse(PyLayer):
     def backward(ctx: Any, grad: Tensor) -> Tensor:
         (inverse,) = ctx.saved_tensor()
         return -paddle.matmul(paddle.matmul(inverse, grad, transpose_x=True), inverse, transpose_y=True)
-
-
-def _windows(segments: list[Segment], given: int, taps: int) -> Ints:
-    """[taps, rows]: what each row convolves, in a table of the given states' inputs followed by the rows."""
-    offset = given * (taps - 1)
-    previous = np.arange(offset + segments[-1].end) - 1
-    last = [(state + 1) * (taps - 1) - 1 for state in range(given)] + [offset + one.end - 1 for one in segments]
-    for segment in segments:
-        previous[offset + segment.start] = last[segment.parent]
-    windows = [np.arange(offset, len(previous))]
-    for _ in range(taps - 1):
-        windows.insert(0, previous[windows[0]])
-    return np.stack(windows)
 
 
 def _chunks(segments: list[Segment], given: int, size: int) -> tuple[list[_Chunk], list[_Chunk]]:

@@ -32,10 +32,6 @@ def scaled(x: Tensor, factor: float) -> Tensor:
     return x if factor == 1 else (computable(x) * factor).astype(x.dtype)
 
 
-def sigmoid_gated(x: Tensor, gate: Tensor) -> Tensor:
-    return (computable(x) * paddle.nn.functional.sigmoid(computable(gate))).astype(x.dtype)
-
-
 def gather_rows(table: Tensor, rows: Ints) -> Tensor:
     """`table[rows]`. A repeated row's gradient is added up in float32, which Paddle would do in the table's dtype."""
     if table.element_size() == 2 and paddle.is_grad_enabled() and not table.stop_gradient:
@@ -120,8 +116,8 @@ def rotate(x: Tensor, rotary: Rotary) -> Tensor:
     """`x` is [rows, heads, head_dim]."""
     rows, heads, head_dim = x.shape
     if rotary.channels < head_dim:
-        turning, others = paddle.split(x, [rotary.channels, head_dim - rotary.channels], axis=2)
-        return paddle.concat([rotate(turning, rotary), others], axis=2)
+        turning, others = paddle.split(computable(x), [rotary.channels, head_dim - rotary.channels], axis=2)
+        return paddle.concat([rotate(turning, rotary), others], axis=2).astype(x.dtype)
     if rotary.interleaved:  # adjacent channels turn together
         axis = 3
         shape = [rows, heads, -1, 2]
