@@ -1,6 +1,6 @@
 """Paddle RL against TRL and transformers on the same work, as a table and a plot. docs/results.md has the method.
 
-python benchmarks/speed.py [A B C D ppo accuracy] --peer-python PYTHON --gsm8k train.jsonl
+python benchmarks/speed.py [A B C D E F ppo accuracy] --peer-python PYTHON --gsm8k train.jsonl
 
 Results accumulate in --results, so that works and sides can be measured one at a time.
 """
@@ -30,6 +30,7 @@ def parse_arguments() -> argparse.Namespace:
     parser.add_argument("--peer-micro-batch", type=int, help="sequences; by default a short probe finds the fastest")
     parser.add_argument("--gsm8k", type=Path, default=data and Path(data) / "gsm8k" / "train.jsonl")
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
+    parser.add_argument("--mixture", default="ibm-granite/granite-3.1-1b-a400m-instruct", help="the model of E and F")
     parser.add_argument("--steps", type=int, default=3, help="the median is reported")
     parser.add_argument("--accuracy", type=float, default=0.5, help="the goal of the work 'accuracy'")
     parser.add_argument("--toy", action="store_true", help="a few tokens only, to check the set-up")

@@ -34,16 +34,20 @@ def pass_operations(folder: Path, rows: int, predicted: int) -> int:
     model = json.loads((folder / "config.json").read_text())
     hidden, heads = model["hidden_size"], model["num_attention_heads"]
     attention = 2 * (heads + model["num_key_value_heads"]) * (model.get("head_dim") or hidden // heads)
-    body = model["num_hidden_layers"] * hidden * (attention + 3 * model["intermediate_size"])
+    mlp = 3 * model["intermediate_size"] * model.get("num_experts_per_tok", 1)
+    body = model["num_hidden_layers"] * hidden * (attention + mlp)
     return 2 * (rows * body + predicted * hidden * model["vocab_size"])
 
 
 def settings(work: Work) -> dict[str, Any]:
+    lora = {"rank": work["lora_rank"], "alpha": 32, "target_modules": work["lora_modules"]}
+    if work["lora_experts"]:
+        lora["target_modules"] = [*work["lora_modules"], "gate_proj", "up_proj", "down_proj"]
     config = {
         "output_dir": work["output_dir"],
         "dtype": "float32",
         "algorithm": {"name": work["algorithm"], "kl_coef": work["kl_coef"]},
-        "actor": {"path": work["model"], "lora": work["lora_rank"] and {"rank": work["lora_rank"], "alpha": 32}},
+        "actor": {"path": work["model"], "lora": work["lora_rank"] and lora},
         "data": {"train": work["rows"], "max_prompt_tokens": 2048},
         "rewards": [{"type": "python", "function": getattr(shared, work["reward"]), "correct_at": 0.75}],
         "rollout": {

@@ -28,7 +28,9 @@ def load_model(work: Work) -> Any:
 
 
 def lora(work: Work) -> Any:
-    options = {"lora_alpha": 32, "target_modules": "all-linear", "task_type": "CAUSAL_LM"}
+    options = {"lora_alpha": 32, "target_modules": work["lora_modules"], "task_type": "CAUSAL_LM"}
+    if work["lora_experts"]:
+        options["target_parameters"] = ["experts.gate_up_proj", "experts.down_proj"]
     return peft.LoraConfig(r=work["lora_rank"], **options) if work["lora_rank"] else None
 
 

@@ -15,6 +15,8 @@ TITLES = {
     "B": "B. GRPO, 1 long prompt × 8 × 64 tokens",
     "C": "C. A with LoRA",
     "D": "D. Rollout alone, uneven lengths",
+    "E": "E. A mixture with LoRA, 2 prompts × 8 × 64 tokens",
+    "F": "F. E with LoRA on attention alone",
     "ppo": "A with PPO",
     "accuracy": "Quickstart, to a fixed accuracy",
 }
@@ -42,6 +44,8 @@ def describe(name: str, args: argparse.Namespace) -> Work:
         "kl_coef": 0.04,
         "lr": 1e-6,
         "lora_rank": None,
+        "lora_modules": "all-linear",
+        "lora_experts": False,
         "micro_batch_tokens": 1600,  # one group at a time
         "peer_micro_batches": [1, 2, 4, 8],
     }
@@ -52,6 +56,11 @@ def describe(name: str, args: argparse.Namespace) -> Work:
         work.update(lora_rank=16)
     elif name == "D":
         work.update(kind="generate", rows=questions, at_once=32, new_tokens=96, stop_one_in=29)
+    elif name in ("E", "F"):
+        work.update(model=args.mixture, prompts=2, rows=questions[:2], new_tokens=64, micro_batch_tokens=800)
+        # Spelled out, because PEFT's all-linear passes over Granite's experts.
+        work.update(lora_rank=16, lora_modules=["q_proj", "k_proj", "v_proj", "o_proj"], lora_experts=name == "E")
+        work.update(peer_micro_batches=[2, 4, 8])
     elif name == "ppo":
         work.update(algorithm="ppo")
     elif name == "accuracy":

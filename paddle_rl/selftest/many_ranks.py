@@ -47,7 +47,7 @@ class DistributedChecks:
         wrong = [f"{name} in {dtype}" for dtype in dtypes for name in self._wrong_collectives(dtype)]
         if wrong:
             raise CheckFailed(f"wrong numbers from {', '.join(wrong)}")
-        return f"five collectives and a ring of sends in {' and '.join(dtypes)}, over {self._trainer.device.backend}"
+        return f"six collectives and a ring of sends in {' and '.join(dtypes)}, over {self._trainer.device.backend}"
 
     def _wrong_collectives(self, dtype: str) -> Iterator[str]:
         """Tries each collective, and yields the names of those that give wrong numbers on this rank."""
@@ -86,6 +86,13 @@ class DistributedChecks:
         dist.stream.reduce_scatter(share, own())
         if differs(share, np.split(total, ranks)[rank]):
             yield "reduce_scatter"
+        # As between experts, the shares differ: each rank takes one number more than the one before it.
+        sent, arrived = list(range(1, ranks + 1)), paddle.empty([ranks * (rank + 1)], dtype)
+        outgoing = to_tensor(np.resize(values_of(rank), sum(sent)), "float32").astype(dtype)
+        dist.alltoall_single(arrived, outgoing, in_split_sizes=sent, out_split_sizes=[rank + 1] * ranks)
+        shares = (np.split(np.resize(values_of(sender), sum(sent)), np.cumsum(sent)) for sender in range(ranks))
+        if differs(arrived, np.concatenate([own_share[rank] for own_share in shares])):
+            yield "all_to_all"
         received = paddle.empty([length], dtype)
         send = dist.P2POp(dist.isend, own(), (rank + 1) % ranks)
         receive = dist.P2POp(dist.irecv, received, (rank - 1) % ranks)

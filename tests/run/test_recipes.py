@@ -5,6 +5,7 @@ import json
 import math
 import subprocess
 import sys
+from functools import partial
 from pathlib import Path
 
 import pytest
@@ -16,6 +17,7 @@ from paddle_rl.rewards.judge import SYNTHESIS_RUBRIC
 from tests.rewards.servers import Server
 from tests.support.answering import write_answering_model
 from tests.support.runs import ROOT, free_port, read_metrics, read_rows, train, train_on_ranks
+from tests.support.tiny_families import write_tiny_hybrid, write_tiny_mixture
 
 RECIPES = sorted(path.stem for path in (ROOT / "configs").glob("*.yaml"))
 # The others only vary these, or need many ranks.
@@ -26,6 +28,11 @@ BY_DEFAULT = {
 DEGREES = ("tensor", "pipeline", "sharding", "rollout_tensor")
 # These prefill <think>, and need some right answers.
 AFTER_PREFILL = {"curriculum_aqua": "</think><answer>A</answer>", "curriculum_gsm8k": "</think><answer>7</answer>"}
+OWN_MODELS = {
+    "qwen3_30b_a3b": write_tiny_mixture,
+    "ernie_21b_a3b_lora": write_tiny_mixture,
+    "qwen3_5_9b": partial(write_tiny_hybrid, mixture=False),
+}
 
 
 def chat(number, reply):
@@ -120,7 +127,7 @@ def shrunk(settings, folder, model, urls):
         "scoring": {"overlong_buffer": 2},
         "train": {"steps": 2, "batch_size": 2, "mini_batch_prompts": 2, "epochs_per_rollout": 2},
         "algorithm": {"resample_below": 3},
-        "parallel": dict.fromkeys(DEGREES, 2) | {"rollout_ranks": 1},
+        "parallel": dict.fromkeys(DEGREES, 2) | {"expert": 2, "rollout_ranks": 1},
     }
     for section, largest in limits.items():
         own = settings.get(section, {})
@@ -168,6 +175,8 @@ def urls(monkeypatch):
 def test_a_recipe_runs(name, overrides, tmp_path, urls):
     load_config(name, overrides)
     model = write_answering_model(tmp_path / "model", AFTER_PREFILL.get(name, "7"))
+    if name in OWN_MODELS:
+        model = OWN_MODELS[name](tmp_path / "own model")
     settings = shrunk(read_settings(name, overrides)[0], tmp_path, model, urls)
     settings = merged(settings, {"output_dir": str(tmp_path / "run"), "train": {"steps": 2}})
     if name in BY_DEFAULT:

@@ -24,7 +24,8 @@ class MixtureJobs:
         self._folder, self._expected = folder, {}
         self.models = {
             "mixture": write_tiny_mixture(folder / "mixture", unwanted=range(4, 8)),
-            "hybrid": write_tiny_hybrid(folder / "hybrid", tie_word_embeddings=False),
+            # A random delta net's output comes close to zero, where its norm would magnify rounding a thousandfold.
+            "hybrid": write_tiny_hybrid(folder / "hybrid", tie_word_embeddings=False, rms_norm_eps=1e-3),
         }
 
     def job(self, name, folder, **changes):
