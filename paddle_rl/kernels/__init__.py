@@ -25,7 +25,7 @@ from paddle_rl.kernels.operators import (
 )
 from paddle_rl.kernels.portable.delta_rule import DeltaInputs, StateShape
 from paddle_rl.kernels.portable.experts import Groups
-from paddle_rl.kernels.portable.layers import Dense, add, gather_rows, geglu, matmul, scaled
+from paddle_rl.kernels.portable.layers import Dense, add, concat, gather_rows, geglu, matmul, scaled
 from paddle_rl.kernels.portable.sampling import noise_width
 from paddle_rl.kernels.recurrence import (
     EMPTY_STATE,
@@ -66,6 +66,7 @@ __all__ = [
     "after_attention",
     "batch_invariant",
     "before_attention",
+    "concat",
     "dequantize",
     "draw",
     "fuses_blocks",

@@ -26,7 +26,7 @@ class DeltaRuleLayer(nn.Layer):
         inputs = kernels.DeltaInputs(mixed, strength, step, self.filters, self.log_rate, self.step_bias)
         output = shared.recur(self.number, self.shape, inputs)
         normed = kernels.rms_norm(output.reshape([-1, value_dim]), self.norm, self.eps).reshape(gate.shape)
-        return kernels.swiglu(paddle.concat([gate, normed], axis=1))
+        return kernels.swiglu(kernels.concat([gate, normed], axis=1))
 
 
 class DeltaNetLayer(nn.Layer):

@@ -15,6 +15,17 @@ from paddle_rl.parallel.tensor_parallel import TensorParallel
 from paddle_rl.tensors import to_tensor
 
 
+class SelectionBiasLayer(nn.Layer):
+    """A layer of its own, outside the backward pass, where stage 3 would gather the bias and never release it."""
+
+    def __init__(self, part: MixtureOfExperts, context: BuildContext) -> None:
+        super().__init__()
+        self.bias = context.small(part.selection_bias)
+
+    def forward(self, scores: Tensor) -> Tensor:
+        return scores + self.bias.flatten()
+
+
 class RouterLayer(nn.Layer):
     """Leaves its choices in the pass's `routing`, and returns their weights, [rows, choices]."""
 
@@ -23,7 +34,7 @@ class RouterLayer(nn.Layer):
         self.router, self.top_k = part.router, part.top_k
         self.number = context.number_among(MixtureOfExperts)
         self.weight = context.small(part.router_weight)
-        self.bias = None if part.router.bias == "none" else context.small(part.selection_bias)
+        self.biased = None if part.router.bias == "none" else SelectionBiasLayer(part, context)
 
     def forward(self, hidden: Tensor, shared: ForwardPass) -> Tensor:
         router, logits = self.router, kernels.linear(hidden.astype("float32"), self.weight)
@@ -42,9 +53,9 @@ class RouterLayer(nn.Layer):
     @paddle.no_grad()
     def _choose(self, logits: Tensor) -> Tensor:
         router = self.router
-        if self.bias is None and router.groups == 1:
+        if self.biased is None and router.groups == 1:
             return paddle.topk(logits, self.top_k)[1]
-        merit = self._scores(logits) if self.bias is None else self._scores(logits) + self.bias.flatten()
+        merit = self._scores(logits) if self.biased is None else self.biased(self._scores(logits))
         if router.groups > 1:
             grouped = merit.reshape([merit.shape[0], router.groups, -1])
             best = paddle.topk(paddle.topk(grouped, 2)[0].sum(2), router.chosen_groups)[1]
@@ -77,7 +88,7 @@ class ExpertProjectionLayer(nn.Layer):
         # Only one expert is unpacked at a time, and only if it has rows.
         codes, scales = (one.reshape([len(groups.counts), -1, one.shape[1]]) for one in (self.weight, self.scales))
         by_expert = zip(groups.split(rows), groups.visited, strict=True)
-        return paddle.concat(
+        return kernels.concat(
             [quantized_linear(own, codes[at], scales[at], self.quantization, self.layout) for own, at in by_expert]
         )
 

@@ -176,7 +176,7 @@ class SelfAttentionLayer(nn.Layer):
         paired, keys_and_values = paddle.split(projected, [width, projected.shape[1] - width], axis=1)
         halves = paddle.split(paired.reshape([rows, self.heads.heads, -1]), 2, axis=2)
         queries, gate = (half.reshape([rows, -1]) for half in halves)
-        return paddle.concat([queries, keys_and_values], axis=1), gate
+        return kernels.concat([queries, keys_and_values], axis=1), gate
 
 
 class GatedMLPLayer(nn.Layer):

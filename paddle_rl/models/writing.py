@@ -39,9 +39,11 @@ def model_settings(original: Settings, spec: ModelSpec, dtype: str) -> dict[str,
 
 
 def _task(spec: ModelSpec) -> str:
+    family = spec.architecture.family
     if spec.lm_head:
-        return "ForConditionalGeneration" if spec.architecture.family.is_multimodal else "ForCausalLM"
-    return "ForSequenceClassification" if spec.scores_sequences else "ForTokenClassification"
+        return "ForConditionalGeneration" if family.is_multimodal else "ForCausalLM"
+    task = "ForSequenceClassification" if spec.scores_sequences else "ForTokenClassification"
+    return task if family.is_multimodal else family.text_classifier + task
 
 
 def _portable_settings(original: Settings, model: Architecture) -> dict[str, Any]:

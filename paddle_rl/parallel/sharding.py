@@ -228,7 +228,9 @@ class ShardedWeights(Sharding):
         self.layouts = {key: one.flattened(copies.seat.flat_range(one.size)) for key, one in layouts.items()}
         self.owned = {key: self.layouts[key] for key in self.trainable}
         self.buckets = plan_buckets({key: layout.size for key, layout in self.owned.items()}, shards=1)
-        if any(parameters[key].dtype != paddle.float32 for key in self.trainable):  # fleet wants all or none
+        if any(parameters[key].dtype != paddle.float32 for key in self.trainable):
+            for parameter in parameters.values():  # fleet wants it on all or none, frozen and float32 ones too
+                parameter.main_grad = None
             for key in self.trainable:
                 divert_gradients(parameters[key], key, self._add_to_main_grad)
         device = current_device()

@@ -22,6 +22,8 @@ from paddle_rl.text.chat import ChatTemplate
 
 # Other programs read these in place of tokenizer.json.
 _COPIED_FILES = ("vocab.json", "merges.txt", "added_tokens.json", "special_tokens_map.json", *files.SENTENCEPIECE_FILES)
+# Without these, nothing loads a multimodal export as the class that it declares.
+_PROCESSOR_FILES = ("processor_config.json", "preprocessor_config.json", "video_preprocessor_config.json")
 _PROBES = ("Ann's 12345 APPLES,  cost $6.70!\n\n\tx = f(y);\r\n", " e\u0301 ﬁ Ａ 你好，世界 🙂 ")
 
 
@@ -143,9 +145,10 @@ class Tokenizer:
 
     def save(self, folder: Path) -> None:
         folder.mkdir(parents=True, exist_ok=True)
-        for name in _COPIED_FILES:
-            if (self._folder / name).is_file() and folder.resolve() != self._folder.resolve():
-                shutil.copyfile(self._folder / name, folder / name)
+        for source, names in (self._folder, _COPIED_FILES), (self._model_folder, _PROCESSOR_FILES):
+            for name in names:
+                if (source / name).is_file() and folder.resolve() != source.resolve():
+                    shutil.copyfile(source / name, folder / name)
         (folder / "tokenizer.json").write_text(self._backend.to_str(), encoding="utf-8")
         settings = {name: value for name, value in self._settings.items() if name not in ("chat_template", "auto_map")}
         # A family's own class may rebuild the tokenizer by its own rules; this one reads tokenizer.json as it is.

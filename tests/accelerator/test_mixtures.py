@@ -5,11 +5,13 @@ import pytest
 
 from paddle_rl.selftest.runs import compare_gradients
 from tests.accelerator.support import train_on_devices
+from tests.models.support import edit_config
 from tests.support.answering import supervised
 from tests.support.layouts import EVERYTHING, layout_id, rare, sharded, slow
-from tests.support.mixtures import JOBS, rewind
+from tests.support.mixtures import FOR_STAGE_3, JOBS, rewind
 from tests.support.runs import final_weights, read_metrics, read_weights, settings, train
 from tests.support.tiny import write_tiny_model
+from tests.support.tiny_families import EXPERTS, write_tiny_hybrid
 
 TWO = {"expert": 2}
 
@@ -20,12 +22,12 @@ TWO = {"expert": 2}
         slow(2, TWO, ["idle", "lora"]),
         rare(2, TWO, ["ppo", "nf4", "adafactor"]),
         rare(1, {"offload": EVERYTHING}, ["idle"]),
-        rare(2, sharded(3), [*JOBS]),
+        rare(2, sharded(3, offload=EVERYTHING), FOR_STAGE_3),
         rare(2, TWO | sharded(2, offload=EVERYTHING), [*JOBS]),
         rare(4, TWO | {"tensor": 2, "sequence": True}, [*JOBS]),
         rare(4, TWO | {"pipeline": 2}, [*JOBS]),
         rare(4, TWO | {"sharding": 4, "sharding_stage": 2}, [*JOBS]),
-        rare(4, TWO | {"sharding": 4, "sharding_stage": 3}, [*JOBS]),
+        rare(4, TWO | {"sharding": 4, "sharding_stage": 3}, FOR_STAGE_3),
     ],
     ids=layout_id,
 )
@@ -50,10 +52,13 @@ def test_a_checkpoint_continues_under_another_layout(tmp_path, mixtures):
 def test_bfloat16_follows_float32_and_leaves_the_selection_bias_whole(ranks, parallel, tmp_path, mixtures):
     common = {"optimizer": {"max_grad_norm": None}, "train": {"steps": 1, "batch_size": 8, "micro_batch_tokens": 70}}
     hybrid, mixture = mixtures.models["hybrid"], mixtures.models["mixture"]
-    exact = train(supervised("sft", tmp_path / "exact", hybrid, device="cpu", **common))
+    # Where every token takes all experts, rounding cannot change its choice, and the gradients can be compared.
+    smooth = edit_config(write_tiny_hybrid(tmp_path / "smooth", scale=0.1), num_experts_per_tok=EXPERTS)
+    in_training = {key: value for key, value in parallel.items() if key != "rollout_tensor"}
+    exact = train(supervised("sft", tmp_path / "exact", smooth, device="cpu", **common))
     tuned, *sampled = train_on_devices(
         ranks,
-        supervised("sft", tmp_path / "sft", hybrid, parallel=parallel, **common),
+        supervised("sft", tmp_path / "sft", smooth, parallel=in_training, **common),
         settings(tmp_path / "hybrid", hybrid, parallel=parallel),
         settings(tmp_path / "mixture", mixture, parallel=parallel),
     )

@@ -5,7 +5,7 @@ import pytest
 from paddle_rl import UserError
 from paddle_rl.parallel.layout import Layout
 from tests.support.layouts import EVERYTHING, layout_id, rare, sharded, slow
-from tests.support.mixtures import JOBS, rewind
+from tests.support.mixtures import FOR_STAGE_3, JOBS, rewind
 from tests.support.runs import read_metrics, settings, train, train_on_ranks
 
 TWO = {"expert": 2}
@@ -20,14 +20,14 @@ TWO = {"expert": 2}
         slow(4, TWO | {"pipeline": 2}, ["idle"]),
         slow(4, TWO | {"sharding": 4, "sharding_stage": 3}, ["idle"]),
         # Ranks that run different experts under stage 3 still enter the same collectives.
-        slow(2, sharded(3), ["idle"]),
-        rare(2, sharded(3), [*JOBS]),
+        slow(2, sharded(3, offload=EVERYTHING), ["idle"]),
+        rare(2, sharded(3, offload=EVERYTHING), FOR_STAGE_3),
         rare(2, sharded(2, rollout_tensor=2), [*JOBS]),
         rare(2, {"tensor": 2}, [*JOBS]),
         rare(2, {"pipeline": 2}, [*JOBS]),
         rare(2, TWO | sharded(1), [*JOBS]),
         rare(2, TWO | sharded(2, offload=EVERYTHING), [*JOBS]),
-        rare(2, TWO | sharded(3, rollout_tensor=2), [*JOBS]),
+        rare(2, TWO | sharded(3, rollout_tensor=2), FOR_STAGE_3),
         rare(3, TWO | {"rollout_ranks": 1}, ["idle", "lora"]),
         rare(4, TWO, [*JOBS]),
         rare(4, TWO | {"tensor": 2}, [*JOBS]),
@@ -35,7 +35,7 @@ TWO = {"expert": 2}
         rare(4, TWO | {"pipeline": 2, "offload": EVERYTHING}, [*JOBS]),
         rare(4, TWO | {"sharding": 4, "sharding_stage": 1}, [*JOBS]),
         rare(4, TWO | {"sharding": 4, "sharding_stage": 2}, [*JOBS]),
-        rare(4, TWO | {"sharding": 4, "sharding_stage": 3}, [*JOBS]),
+        rare(4, TWO | {"sharding": 4, "sharding_stage": 3}, FOR_STAGE_3),
         rare(4, {"expert": 4} | sharded(2), [*JOBS]),
     ],
     ids=layout_id,
@@ -61,7 +61,7 @@ def test_the_idle_job_leaves_one_rank_without_tokens(mixtures):
     ids=lambda value: layout_id(value[1]),
 )
 def test_a_checkpoint_continues_under_another_layout(first, second, tmp_path, mixtures):
-    names = ["ppo", "adafactor"]
+    names = FOR_STAGE_3 if second[1].get("sharding_stage") == 3 else ["ppo", "adafactor"]
     for step, (ranks, parallel) in enumerate([first, second], 1):
         for run in train_on_ranks(ranks, *mixtures.under(parallel, tmp_path, names)):
             rewind(run, step)

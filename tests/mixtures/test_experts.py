@@ -108,3 +108,11 @@ def test_quantised_experts_compute_what_their_export_does(kind, tmp_path, mixtur
 def test_targets_that_cannot_be_adapted_are_refused(targets, message, tmp_path, mixtures):
     with pytest.raises(UserError, match=message):
         train(mixtures.job("idle", tmp_path, actor={"lora": {"target_modules": targets}}))
+
+
+@pytest.mark.parametrize("name", ["ppo", "nf4"])
+def test_a_cpu_emulates_bfloat16(name, tmp_path, mixtures):
+    run = train(mixtures.job(name, tmp_path, dtype="bfloat16", train={"steps": 1}))
+    (row,) = read_metrics(run)
+    assert "dtype bfloat16" in (run / "train.log").read_text()
+    assert row["grad_norm"] > 0 and row["policy/logprob_gap"] < 0.3

@@ -13,6 +13,7 @@ from paddle_rl.packing import pack
 from paddle_rl.records import Prompt, TokenPath
 from paddle_rl.rollout.generator import GroupRequest
 from tests.models.support import export, logits_of, read_config, run_peer, values_of
+from tests.support.answering import supervised
 from tests.support.generation import replies
 from tests.support.runs import read_rows, read_weights, settings, train
 from tests.support.tiny import write_tiny_tokenizer
@@ -67,7 +68,13 @@ CASES = {
     "qwen3_5": {"model_type": "qwen3_5", "text_config": QWEN3_5, "vision_config": QWEN_VISION},
     "qwen3_5_moe_text": {**QWEN3_5_MOE, "model_type": "qwen3_5_moe_text"},
     "qwen3_5_moe": {"model_type": "qwen3_5_moe", "text_config": QWEN3_5_MOE, "vision_config": QWEN_VISION},
-    "mixtral": {**SIZES, "model_type": "mixtral", "num_local_experts": 5, "sliding_window": 20},
+    "mixtral": {
+        **SIZES,
+        "model_type": "mixtral",
+        "moe_intermediate_size": "unread",
+        "num_local_experts": 5,
+        "sliding_window": 20,
+    },
     "qwen2_moe": {
         **SIZES,
         **QWEN_EXPERTS,
@@ -116,6 +123,7 @@ FOLDERS = [*CASES, *(f"{case}-loaded" for case in AS_LOADED)]
 FURTHER_TOKENS = {"qwen3_5": ["mtp.fc.weight"], "ernie4_5_moe": ["model.mtp_linear_proj.0.weight"]}
 WITH_LORA = [case for case in CASES if "moe" in case or case in ("mixtral", "gemma3", "qwen3_5")]
 WITH_CRITIC = ["qwen3_moe", "qwen3_5"]
+AS_REWARD_MODEL = ["gemma3_text", "gemma3", "qwen3_5_text", "qwen3_5", "mixtral"]
 FUSED = ["experts.gate_up_proj", "experts.down_proj"]
 THEIR_ADAPTERS = {
     "qwen3_5_moe": {"target_modules": ["in_proj_qkv", "o_proj"], "target_parameters": FUSED},
@@ -154,7 +162,11 @@ def peer(peer_python, tmp_path_factory):
             ]
     for case in WITH_LORA:
         run = train(run_settings(root, f"{case}-lora", case, actor={"lora": {"rank": 3}}, optimizer={"lr": 0.02}))
-        jobs[f"{case}-lora"] = ["adapted_logits", {"adapter": run / "final" / "adapter", "ids": ids}]
+        jobs[f"{case}-lora"] = ["adapted_logits", {"folder": root / case, "adapter": run / "final/adapter", "ids": ids}]
+    scorers = [
+        train(supervised("reward_model", root / f"{case}-rm", root / case)) / "final" for case in AS_REWARD_MODEL
+    ]
+    jobs["reward models"] = ["classes", {"folders": scorers}]
     return SimpleNamespace(root=root, results=results | run_peer(peer_python, "family_models.py", root, jobs))
 
 
@@ -207,6 +219,7 @@ def test_the_export_has_the_layout_of_its_source(peer, name):
     assert read_config(final)["architectures"] == read_config(peer.root / name)["architectures"]
     carried = [key for key in source if any(word in key for word in ("vis", "multi_modal", "mtp"))]
     assert bool(carried) == ("text_config" in read_config(final) or name in FURTHER_TOKENS)
+    assert (final / "preprocessor_config.json").exists() == ("text_config" in read_config(final))
     for key in carried:
         assert written[key].dtype == source[key].dtype
         np.testing.assert_array_equal(written[key], source[key], err_msg=key)
@@ -218,6 +231,12 @@ def test_it_loads_the_critic(peer, case):
     assert theirs["problems"] == []
     assert np.std(theirs["logits"]) > 1e-3
     assert_close(values_of(peer.root / f"{case}-run" / "final" / "critic", IDS), np.array(theirs["logits"])[:, 0])
+
+
+def test_a_reward_model_declares_the_class_that_loads_it(peer):
+    assert len(peer.results["reward models"]) == len(AS_REWARD_MODEL)
+    for declared, loaded, problems in peer.results["reward models"]:
+        assert (declared, problems) == (loaded, [])
 
 
 @pytest.mark.parametrize("case", WITH_LORA)

@@ -30,6 +30,8 @@ def write(folder, settings, original_format=True, extra=()):
             tensor.normal_(0, 0.05)
         else:
             tensor.copy_(torch.randn_like(tensor) * 0.15 + (tensor if "norm" in name else 0))
+    if "text_config" in settings:
+        Path(folder, "preprocessor_config.json").write_text(json.dumps({"size": 32}))
     model.save_pretrained(folder, save_original_format=original_format)
     if extra:
         file = Path(folder, "model.safetensors")
@@ -70,8 +72,15 @@ def classify(folder, ids, task):
     return {"logits": model(input_ids=torch.tensor([ids])).logits[0].tolist(), "problems": problems}
 
 
-def adapted_logits(adapter, ids):
-    model = peft.AutoPeftModelForCausalLM.from_pretrained(adapter, **LOADING)
+def classes(folders):
+    """For each, the class that it declares and the one that loads it."""
+    loaded = [load(folder, transformers.AutoModelForSequenceClassification) for folder in folders]
+    return [[*model.config.architectures, type(model).__name__, problems] for model, problems in loaded]
+
+
+def adapted_logits(folder, adapter, ids):
+    """On the class that `folder` declares, which is what TRL and servers load."""
+    model = peft.PeftModel.from_pretrained(load(folder)[0], adapter)
     return model.eval()(input_ids=torch.tensor([ids])).logits[0].tolist()
 
 

@@ -17,6 +17,7 @@ JOBS = {
     "nf4": ("hybrid", {"actor": {"lora": {"rank": 3}, "quantization": "nf4"}, "optimizer": {"lr": 0.1}}),
     "adafactor": ("hybrid", {}),
 }
+FOR_STAGE_3 = ["idle", "ppo"]  # which takes neither LoRA nor Adafactor
 
 
 class MixtureJobs:
@@ -41,8 +42,7 @@ class MixtureJobs:
     def under(self, parallel, folder, names):
         """Small buckets and micro-batches, so that there are many of each, and filler."""
         changes = {"parallel": {**parallel, "bucket_mb": 0.02}, "train": {"micro_batch_tokens": 80}}
-        allowed = [name for name in names if name != "nf4" or parallel.get("sharding_stage") != 3]
-        return [self.job(name, folder, **changes) for name in allowed]
+        return [self.job(name, folder, **changes) for name in names]
 
     def expected(self, name):
         if name not in self._expected:

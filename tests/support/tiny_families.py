@@ -31,7 +31,7 @@ def mixture_shapes(shared):
     return shapes
 
 
-def rewrite(folder, by_layer, config, seed):
+def rewrite(folder, by_layer, config, seed, scale=0.2):
     """`by_layer` has, for each layer, the modules to drop and the shapes of the weights to add."""
     weights, random = load_file(folder / "model.safetensors"), np.random.default_rng(seed + 1)
     for layer, (dropped, shapes) in enumerate(by_layer):
@@ -39,7 +39,7 @@ def rewrite(folder, by_layer, config, seed):
         gone = tuple(prefix + module for module in dropped)
         weights = {name: one for name, one in weights.items() if not name.startswith(gone)}
         for name, shape in shapes.items():
-            weights[prefix + name] = random.normal(name == "linear_attn.norm.weight", 0.2, shape).astype(np.float32)
+            weights[prefix + name] = random.normal(name == "linear_attn.norm.weight", scale, shape).astype(np.float32)
     settings = json.loads((folder / "config.json").read_text()) | config
     (folder / "config.json").write_text(json.dumps(settings))
     return weights
@@ -78,9 +78,9 @@ def fuse(weights):
     return weights
 
 
-def write_tiny_hybrid(folder, *, seed=0, mixture=True, **changes):
+def write_tiny_hybrid(folder, *, seed=0, scale=0.2, mixture=True, **changes):
     """A Qwen3.5 with two delta nets around one attention, and unless told otherwise a mixture in each layer."""
-    write_tiny_model(folder, seed=seed, model_type="qwen3", num_hidden_layers=3, **changes)
+    write_tiny_model(folder, seed=seed, scale=scale, model_type="qwen3", num_hidden_layers=3, **changes)
     config = {
         "model_type": "qwen3_5_moe_text" if mixture else "qwen3_5_text",
         "architectures": ["Qwen3_5MoeForCausalLM" if mixture else "Qwen3_5ForCausalLM"],
@@ -107,7 +107,7 @@ def write_tiny_hybrid(folder, *, seed=0, mixture=True, **changes):
         config |= {"num_experts": EXPERTS, "num_experts_per_tok": TOP_K, **sizes}
     linear = [*dropped, "self_attn."], delta_net | experts
     gated = dropped, {"self_attn.q_proj.weight": (2 * HIDDEN, HIDDEN)} | experts
-    weights = rewrite(folder, [linear, gated, linear], config, seed)
+    weights = rewrite(folder, [linear, gated, linear], config, seed, scale)
     for name, weight in weights.items():
         if name.endswith("norm.weight") and "linear_attn" not in name:
             weight -= 1  # these scale by 1 + w

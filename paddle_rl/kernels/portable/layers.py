@@ -1,5 +1,6 @@
 """The parts of a decoder layer, and the optimiser's passes over the weights."""
 
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -26,6 +27,11 @@ def matmul(a: Tensor, b: Tensor, transpose_x: bool = False, transpose_y: bool = 
 
 def add(a: Tensor, b: Tensor) -> Tensor:
     return a + b if a.element_size() > 2 else (computable(a) + computable(b)).astype(a.dtype)
+
+
+def concat(tensors: Sequence[Tensor], axis: int = 0) -> Tensor:
+    """With a gradient in 16 bits on a CPU too."""
+    return paddle.concat(list(map(computable, tensors)), axis).astype(tensors[0].dtype)
 
 
 def scaled(x: Tensor, factor: float) -> Tensor:

@@ -34,6 +34,7 @@ class Family:
     module_names: WeightNames | None = None  # in a model that transformers 5 has loaded, if not `weight_names`
     layer_types: tuple[str, ...] = ("full_attention", "sliding_attention", "attention")
     scales: Callable[[Settings], Scales] = lambda settings: Scales()
+    text_classifier: str = ""  # what a classifier without vision has after `class_prefix`
     is_multimodal: bool = False  # the text model's settings are under `text_config`
     carried: Callable[[Settings], tuple[str, ...]] = lambda settings: ()  # how the names of unused weights begin
 

@@ -62,6 +62,7 @@ FAMILY = Family(
     defaults=DEFAULTS,
     setting_names={"hidden_act": "hidden_activation"},
     scales=lambda settings: Scales(embedding=settings["hidden_size"] ** 0.5, norm_offset=1.0),
+    text_classifier="Text",
 )
 _VISION = ("vision_tower.", "multi_modal_projector.")
 MULTIMODAL = replace(

@@ -16,7 +16,8 @@ NAMES = {
 
 def block(settings: Settings, layer: int) -> Block:
     # A softmax over the chosen logits is the normalised softmax over all.
-    return granite.block_around(settings, MixtureOfExperts.from_settings(settings, Router()))
+    mixture = MixtureOfExperts.from_settings(settings, Router(), size_key="intermediate_size")
+    return granite.block_around(settings, mixture)
 
 
 FAMILY = Family(

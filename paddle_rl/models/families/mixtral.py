@@ -24,7 +24,8 @@ NAMES = {
 
 def block(settings: Settings, layer: int) -> Block:
     attention = SelfAttention.from_settings(settings, window=settings["sliding_window"])
-    return Block.pre_norm(settings, attention, MixtureOfExperts.from_settings(settings, Router()))
+    mixture = MixtureOfExperts.from_settings(settings, Router(), size_key="intermediate_size")
+    return Block.pre_norm(settings, attention, mixture)
 
 
 FAMILY = Family(

@@ -46,6 +46,7 @@ FAMILY = Family(
     module_names=STANDARD_NAMES,
     layer_types=("full_attention", "linear_attention"),
     scales=lambda settings: Scales(norm_offset=1.0),
+    text_classifier="Text",
     carried=lambda settings: ("model.visual.", "mtp."),
 )
-MULTIMODAL = replace(FAMILY, model_type="qwen3_5", is_multimodal=True)
+MULTIMODAL = replace(FAMILY, model_type="qwen3_5", is_multimodal=True, module_names=None)

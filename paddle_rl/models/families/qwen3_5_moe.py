@@ -26,4 +26,4 @@ def block(settings: Settings, layer: int) -> Block:
 FAMILY = replace(
     qwen3_5.FAMILY, model_type="qwen3_5_moe_text", class_prefix="Qwen3_5Moe", block=block, defaults=DEFAULTS
 )
-MULTIMODAL = replace(FAMILY, model_type="qwen3_5_moe", is_multimodal=True)
+MULTIMODAL = replace(FAMILY, model_type="qwen3_5_moe", is_multimodal=True, module_names=None)

@@ -46,6 +46,7 @@ class MixtureOfExperts(Part):
         settings: Settings,
         router: Router,
         *,
+        size_key: str = "moe_intermediate_size",
         shared_size: int = 0,
         shared_is_gated: bool = False,
     ) -> "MixtureOfExperts":
@@ -54,7 +55,7 @@ class MixtureOfExperts(Part):
         shared = GatedMLP(hidden_size, shared_size, name="mlp.shared_expert")
         return cls(
             hidden_size=hidden_size,
-            intermediate_size=settings.get("moe_intermediate_size") or settings["intermediate_size"],
+            intermediate_size=settings[size_key],
             experts=settings["num_experts"],
             top_k=settings["num_experts_per_tok"],
             router=router,
