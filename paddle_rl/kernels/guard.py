@@ -265,9 +265,9 @@ class _KernelTrial:
         yield self.kernel(to_tensor(codes.view(np.int8)), self.normal(2, 19), None, 0)
 
     def grouped_product(self) -> Iterator[Tensor]:
-        groups, weight = Groups(np.array([3, 0, 11, 1])), self.normal(4 * 70, 99)
-        yield self.kernel(self.normal(15, 70), weight, groups, False)
-        yield self.kernel(self.normal(15, 99), weight, groups, True)
+        groups, weight = Groups(np.array([3, 0, 27, 7])), self.normal(4 * 70, 99)
+        yield self.kernel(self.normal(37, 70), weight, groups, False)
+        yield self.kernel(self.normal(37, 99), weight, groups, True)
 
     def combine(self) -> Iterator[Tensor]:
         for weights in None, self.normal(4, 3):

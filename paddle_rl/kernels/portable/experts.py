@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 from functools import cached_property
+from itertools import pairwise
 
 import numpy as np
 import paddle
@@ -31,7 +32,9 @@ class Groups:
 
     def split(self, rows: Tensor) -> list[Tensor]:
         """The rows of each visited expert."""
-        return paddle.split(rows, self.counts[self.visited].tolist())
+        if paddle.is_grad_enabled():  # this copies, but the gradient of each slice would be as large as all rows
+            return paddle.split(rows, self.counts[self.visited].tolist())
+        return [rows[start:end] for start, end in pairwise([0, *np.cumsum(self.counts[self.visited]).tolist()])]
 
     @property
     def is_worth_padding(self) -> bool:
