@@ -1,6 +1,6 @@
 """Paddle RL against TRL and transformers on the same work, as a table and a plot. docs/results.md has the method.
 
-python benchmarks/speed.py [A B C D E F ppo accuracy] --peer-python PYTHON --gsm8k train.jsonl
+python benchmarks/speed.py [A B C D E F G ppo accuracy] --peer-python PYTHON --gsm8k train.jsonl
 
 Results accumulate in --results, so that works and sides can be measured one at a time.
 """
@@ -29,6 +29,12 @@ def parse_arguments() -> argparse.Namespace:
     parser.add_argument("--peer-python", default=os.environ.get("PADDLE_RL_PEER_PYTHON"), help="has trl and peft")
     parser.add_argument("--peer-micro-batch", type=int, help="sequences; by default a short probe finds the fastest")
     parser.add_argument("--gsm8k", type=Path, default=data and Path(data) / "gsm8k" / "train.jsonl")
+    parser.add_argument(
+        "--solutions",
+        type=Path,
+        default=data and Path(data) / "gsm8k_model_solutions.jsonl",
+        help="for G: example_model_solutions.jsonl, published with GSM8K",
+    )
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
     parser.add_argument("--mixture", default="ibm-granite/granite-3.1-1b-a400m-instruct", help="the model of E and F")
     parser.add_argument("--steps", type=int, default=3, help="the median is reported")
@@ -42,6 +48,8 @@ def parse_arguments() -> argparse.Namespace:
         parser.error("name an interpreter with torch, trl and peft in --peer-python, or pass --sides ours")
     if args.sides and not (args.gsm8k and args.gsm8k.is_file()):
         parser.error("give GSM8K's train.jsonl in --gsm8k")
+    if args.sides and "G" in args.works and not (args.solutions and args.solutions.is_file()):
+        parser.error("give GSM8K's example_model_solutions.jsonl in --solutions, or name other works than G")
     if args.steps < 1:
         parser.error("--steps must be at least 1")
     return args

@@ -1,7 +1,7 @@
 """The typed records of one step: Prompt → Completion → Sample → Score → Episode, and its summary."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, Literal
 
 import numpy as np
@@ -40,6 +40,22 @@ class Answer:
 
     token_ids: Ints  # [length]
     train_mask: Bools  # [length], the tokens that are learnt
+    is_rejected: bool = False  # among preferences, which have the chosen answer's sequences first
+
+
+@dataclass(frozen=True)
+class SharedVocabulary:
+    """What a student and its teacher are compared on."""
+
+    size: int  # ids from here on are padding, or known to only one of them
+    stop_ids: tuple[int, ...] = ()  # which are one outcome
+
+
+@dataclass(frozen=True)
+class PromptSource:
+    key: str = ""  # in the config, such as data.train.0, by which its own rewards and agent are found
+    name: str | None = None  # in metrics; the only source of a set needs none
+    max_new_tokens: int | None = None  # in place of the run's
 
 
 @dataclass(frozen=True, eq=False)
@@ -55,6 +71,10 @@ class Prompt:
     messages: Sequence[Message] = ()  # all that the chat template was given to generate from, if it was used
     template_arguments: Mapping[str, Any] = field(default_factory=dict)  # the row's own, such as its tools
     item: int | None = None  # its number in the training data, by which other ranks and checkpoints name it
+    source: PromptSource = PromptSource()
+
+    def without_own_limit(self) -> "Prompt":
+        return replace(self, source=replace(self.source, max_new_tokens=None))
 
 
 @dataclass(frozen=True)
@@ -192,11 +212,13 @@ class Score:
     correct: bool | None = None
     well_formed: bool | None = None
     metrics: Mapping[str, float] = field(default_factory=dict)
+    weights: Mapping[str, float] = field(default_factory=dict)  # of the parts that do not count 1; a penalty's size
+    is_rewarded: bool = True  # false, with a value of 0, where only a teacher has a say
 
 
 @dataclass(eq=False)
 class Episode:
-    """A scored sample, and the per-token numbers that the phases of a step attach to it. Each array is [length]."""
+    """A scored sample, and the per-token numbers that a step's phases attach to it: [length], unless stated."""
 
     sample: Sample
     score: Score
@@ -206,6 +228,10 @@ class Episode:
     values: Floats | None = None  # the critic's estimate before each token, at the time of the rollout
     advantages: Floats | None = None
     returns: Floats | None = None
+    teacher_logprobs: Floats | None = None
+    teacher_top_ids: Ints | None = None  # [trained tokens, k]
+    teacher_top_logprobs: Floats | None = None  # [trained tokens, k]
+    teacher_hidden: Floats | None = None  # [trained tokens, the teacher's hidden size]
 
 
 @dataclass(eq=False)

@@ -90,6 +90,20 @@ def train(channel: shared.Channel, folder: Path, prompts: list[Prompt]) -> None:
     paddle_rl.Trainer(paddle_rl.load_config(settings(work), []), callbacks=[report]).train()
 
 
+def prefer(channel: shared.Channel) -> None:
+    work = channel.work
+
+    def report(step: int, metrics: dict[str, float]) -> None:
+        phases = {name: metrics[f"time/{name}"] for name in ("reference", "update")}
+        figures = {"seconds": metrics["time/step"], "tokens": metrics["tokens/trained"], "loss": metrics["loss"]}
+        channel.report({**figures, "phases": phases})
+
+    config = {key: value for key, value in settings(work).items() if key not in ("algorithm", "rewards", "rollout")}
+    config |= {"method": "dpo", "data": {"train": work["rows"]}}
+    config["train"]["batch_size"] = work["prompts"]
+    paddle_rl.Trainer(paddle_rl.load_config(config, []), callbacks=[report]).train()
+
+
 def generate(channel: shared.Channel, folder: Path, prompts: list[Prompt], tokenizer: Tokenizer) -> None:
     work, model = channel.work, load_decoder(folder)
     stops = frozenset(shared.stop_tokens(model.architecture.vocab_size, work["stop_one_in"]))
@@ -131,6 +145,8 @@ def main() -> None:
     )
     if work["kind"] == "generate":
         generate(channel, folder, prompts, tokenizer)
+    elif work["kind"] == "dpo":
+        prefer(channel)
     else:
         train(channel, folder, prompts)
 

@@ -97,26 +97,32 @@ class Stopwatch(transformers.TrainerCallback):
         return sum(shared.right_result(texts, [row["label"] for row in rows])) / len(rows)
 
 
+def common_settings(work: Work) -> dict[str, Any]:
+    return {
+        "output_dir": work["output_dir"],
+        "use_cpu": DEVICE == "cpu",
+        "bf16": False,
+        "gradient_checkpointing": False,
+        "model_init_kwargs": {"dtype": torch.float32},
+        "per_device_train_batch_size": work["peer_micro_batch"],
+        "learning_rate": work["lr"],
+        "lr_scheduler_type": "constant",
+        "max_steps": work["steps"],
+        "save_strategy": "no",
+        "report_to": "none",
+    }
+
+
 def train(channel: shared.Channel, tokenizer: Any) -> None:
     work = channel.work
     config = trl.GRPOConfig(
-        output_dir=work["output_dir"],
-        use_cpu=DEVICE == "cpu",
-        bf16=False,
-        gradient_checkpointing=False,
-        model_init_kwargs={"dtype": torch.float32},
-        per_device_train_batch_size=work["peer_micro_batch"],
+        **common_settings(work),
         gradient_accumulation_steps=work["prompts"] * work["samples"] // work["peer_micro_batch"],
         num_generations=work["samples"],
         max_completion_length=work["new_tokens"],
         generation_kwargs={"min_new_tokens": work["new_tokens"]} if work["fixed_length"] else None,
         beta=work["kl_coef"],
         scale_rewards="group" if work["estimator"] is None else "none",
-        learning_rate=work["lr"],
-        lr_scheduler_type="constant",
-        max_steps=work["steps"],
-        save_strategy="no",
-        report_to="none",
     )
     trainer = trl.GRPOTrainer(
         model=work["model"],
@@ -128,6 +134,41 @@ def train(channel: shared.Channel, tokenizer: Any) -> None:
     )
     trainer.add_callback(Stopwatch(channel, trainer))
     channel.report({"software": software(), "micro_batch": f"{work['peer_micro_batch']} sequences"})
+    trainer.train()
+
+
+class PairStopwatch(transformers.TrainerCallback):
+    """The reference runs inside each of TRL's passes, so there is one phase."""
+
+    def __init__(self, channel: shared.Channel) -> None:
+        self._channel, self._started, self._seconds, self._tokens = channel, 0.0, 0.0, 0
+
+    def on_step_begin(self, *_: Any, **__: Any) -> None:
+        self._started = now()
+
+    def on_step_end(self, *_: Any, **__: Any) -> None:
+        self._seconds = now() - self._started
+
+    def on_log(self, args: Any, state: Any, control: Any, logs: dict[str, float], **_: Any) -> None:
+        if "loss" in logs:
+            tokens, self._tokens = logs["num_tokens"] - self._tokens, int(logs["num_tokens"])
+            figures = {"seconds": self._seconds, "tokens": tokens, "loss": logs["loss"]}
+            self._channel.report({**figures, "phases": {"update": self._seconds}})
+
+
+def prefer(channel: shared.Channel, tokenizer: Any) -> None:
+    work = channel.work
+    config = trl.DPOConfig(
+        **common_settings(work),
+        gradient_accumulation_steps=work["prompts"] // work["peer_micro_batch"],
+        max_length=2048,
+        logging_steps=1,
+    )
+    rows, watch = Dataset.from_list(work["rows"]), PairStopwatch(channel)
+    trainer = trl.DPOTrainer(
+        work["model"], args=config, train_dataset=rows, processing_class=tokenizer, callbacks=[watch]
+    )
+    channel.report({"software": software(), "micro_batch": f"{2 * work['peer_micro_batch']} sequences"})
     trainer.train()
 
 
@@ -159,7 +200,7 @@ def software() -> str:
 def main() -> None:
     channel = shared.Channel()
     tokenizer = transformers.PreTrainedTokenizerFast.from_pretrained(channel.work["model"], padding_side="left")
-    {"probe": probe, "train": train, "generate": generate}[channel.work["kind"]](channel, tokenizer)
+    {"probe": probe, "train": train, "dpo": prefer, "generate": generate}[channel.work["kind"]](channel, tokenizer)
 
 
 if __name__ == "__main__":

@@ -17,6 +17,7 @@ TITLES = {
     "D": "D. Rollout alone, uneven lengths",
     "E": "E. A mixture with LoRA, 2 prompts × 8 × 64 tokens",
     "F": "F. E with LoRA on attention alone",
+    "G": "G. DPO, 4 pairs behind five-shot prompts",
     "ppo": "A with PPO",
     "accuracy": "Quickstart, to a fixed accuracy",
 }
@@ -61,6 +62,9 @@ def describe(name: str, args: argparse.Namespace) -> Work:
         # Spelled out, because PEFT's all-linear passes over Granite's experts.
         work.update(lora_rank=16, lora_modules=["q_proj", "k_proj", "v_proj", "o_proj"], lora_experts=name == "E")
         work.update(peer_micro_batches=[2, 4, 8])
+    elif name == "G":
+        work.update(kind="dpo", rows=_pairs(args.solutions, shots, 4), samples=1, new_tokens=400)
+        work.update(peer_micro_batches=[1, 2])  # a pair is two sequences
     elif name == "ppo":
         work.update(algorithm="ppo")
     elif name == "accuracy":
@@ -70,6 +74,19 @@ def describe(name: str, args: argparse.Namespace) -> Work:
         if name == "accuracy":
             work.update(eval_rows=work["eval_rows"][:2], steps=work["eval_every"])
     return work
+
+
+def _pairs(solutions: Path, shots: str, count: int) -> list[dict[str, Any]]:
+    """A right and a wrong solution to each of the first questions that have both."""
+    rows = []
+    for line in solutions.read_text(encoding="utf-8").splitlines():
+        row = json.loads(line)
+        attempts = {one["is_correct"]: one["solution"] for one in row.values() if isinstance(one, dict)}
+        if len(attempts) == 2:
+            sides = {"chosen": attempts[True], "rejected": attempts[False]}
+            replies = {side: [{"role": "assistant", "content": text}] for side, text in sides.items()}
+            rows.append({"prompt": _row(f"{shots}Question: {row['question']}\nAnswer:")["prompt"], **replies})
+    return rows[:count]
 
 
 def _quickstart() -> Work:

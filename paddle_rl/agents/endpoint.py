@@ -12,7 +12,7 @@ from fastapi import FastAPI, Request, Response
 from fastapi.responses import JSONResponse, StreamingResponse
 from pydantic import ValidationError
 
-from paddle_rl.agents.openai_format import ChatRequest, as_events
+from paddle_rl.agents.openai_format import ChatRequest, as_events, error_body, first_problem
 from paddle_rl.errors import RowError
 
 MAX_REQUEST_BYTES = 16 * 2**20
@@ -89,8 +89,7 @@ class Endpoint:
         try:
             asked = ChatRequest.model_validate_json(body)
         except ValidationError as error:
-            problem = error.errors()[0]
-            return _error(400, f"{'.'.join(map(str, problem['loc'])) or 'The request'}: {problem['msg']}")
+            return _error(400, first_problem(error))
         response = asyncio.ensure_future(_response(episode, request, bytes(body), asked))
         await asyncio.wait([response], timeout=KEEP_ALIVE_SECONDS)
         if response.done():
@@ -123,4 +122,4 @@ async def _not_offered(request: Request) -> Response:
 
 
 def _error(status: int, message: str) -> Response:
-    return JSONResponse({"error": {"message": message, "type": "invalid_request_error"}}, status)
+    return JSONResponse(error_body(message, status), status)

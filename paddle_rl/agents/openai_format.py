@@ -5,13 +5,13 @@ import time
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from pydantic import BaseModel, ConfigDict, Field, field_validator
+from pydantic import BaseModel, ConfigDict, Field, ValidationError, field_validator
 
 from paddle_rl.agents.transcript import Turn
 from paddle_rl.records import Message, Sampling
 
 # With the values that ask for nothing.
-_NOT_OFFERED = {
+NOT_OFFERED = {
     "presence_penalty": 0,
     "frequency_penalty": 0,
     "min_p": 0,
@@ -64,7 +64,7 @@ class ChatRequest(BaseModel):
             "repetition_penalty": sampling.repetition_penalty,
             "max_tokens": sampling.max_new_tokens,
             "max_completion_tokens": sampling.max_new_tokens,
-            **_NOT_OFFERED,
+            **NOT_OFFERED,
         }
         asked = self.model_extra or {}
         names = [name for name, value in held.items() if asked.get(name) not in (None, value)]
@@ -103,6 +103,15 @@ def as_events(request: ChatRequest, whole: dict[str, Any]) -> Iterator[str]:
     for chunk in chunks:
         yield f"data: {json.dumps(envelope | chunk)}\n\n"
     yield "data: [DONE]\n\n"
+
+
+def error_body(message: str, status: int) -> dict[str, Any]:
+    return {"error": {"message": message, "type": "invalid_request_error" if status < 500 else "server_error"}}
+
+
+def first_problem(error: ValidationError) -> str:
+    problem = error.errors()[0]
+    return f"{'.'.join(map(str, problem['loc'])) or 'The request'}: {problem['msg'].removeprefix('Value error, ')}"
 
 
 def _message(message: Message) -> Message:

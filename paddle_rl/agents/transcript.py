@@ -29,6 +29,23 @@ class ChatFormat:
     def __init__(self, chat: Chat) -> None:
         self.tokenizer = chat.tokenizer
         self.contexts, self.reader, self.markers = Contexts(chat), ReplyReader(chat), Markers(chat)
+        self._chat = chat
+
+    @property
+    def separates_reasoning(self) -> bool:
+        """Whether a message has its reasoning in a field of its own."""
+        return bool(self._chat.probe.reasoning_place)
+
+    def read(self, context: Context, completion: Completion, id_stem: str, *, passes_faults: bool = True) -> Reply:
+        written = completion.text
+        if completion.finish != "stop_string":
+            written = self.tokenizer.decode(_without_stop_token(completion), keep_special=True)
+        tools = context.arguments.get("tools") or []
+        reply = self.reader.read(
+            context.prefill + written, tools, id_stem, is_cut=completion.finish == "length", passes_faults=passes_faults
+        )
+        # The model can spell a marker out of ordinary tokens, and a rewritten history is encoded from text.
+        return replace(reply, message=self.markers.defused(reply.message))
 
     def check_turns(self, *, with_tools: bool) -> None:
         """Raises UserError unless turns that are joined as ids read as the template writes the whole conversation."""
@@ -135,7 +152,10 @@ class Transcript:
         cut_by: Ending | None = None
         if completion.finish == "length":
             cut_by = "max_tokens" if room <= len(completion.token_ids) else "max_new_tokens"
-        turn = Turn(context, key, completion, self._read(context, completion, key, passes_faults), cut_by)
+        reply = self._format.read(
+            context, completion, f"{_digest(repr(key).encode()):016x}", passes_faults=passes_faults
+        )
+        turn = Turn(context, key, completion, reply, cut_by)
         self.turns.append(turn)
         self._seen.append(turn.token_ids)
         self._added_tokens += len(completion.token_ids)
@@ -151,18 +171,6 @@ class Transcript:
     def _room(self, context: Context) -> int:
         """For a reply to `context`."""
         return self._config.max_tokens - self._added_tokens - sum(self._sampling.values()) - self._new_tokens(context)
-
-    def _read(self, context: Context, completion: Completion, key: tuple[int, int], passes_faults: bool) -> Reply:
-        written = completion.text
-        if completion.finish != "stop_string":
-            written = self._format.tokenizer.decode(_without_stop_token(completion), keep_special=True)
-        id_stem = f"{_digest(repr(key).encode()):016x}"
-        tools = context.arguments.get("tools") or []
-        reply = self._format.reader.read(
-            context.prefill + written, tools, id_stem, is_cut=completion.finish == "length", passes_faults=passes_faults
-        )
-        # The model can spell a marker out of ordinary tokens, and a rewritten history is encoded from text.
-        return replace(reply, message=self._format.markers.defused(reply.message))
 
     def _history(self, turn: Turn) -> History:
         if turn.history is None:

@@ -7,7 +7,7 @@ import numpy as np
 
 from paddle_rl.algorithms.groups import differ, places_by_group
 from paddle_rl.config.algorithm import AlgorithmConfig
-from paddle_rl.records import Episode, Floats
+from paddle_rl.records import Episode, Floats, Score
 
 
 @dataclass(frozen=True, eq=False)
@@ -78,6 +78,19 @@ def within_groups(estimator: GroupEstimator, rewards: Floats, groups: Sequence[i
         if differ(rewards[places]):
             advantages[places] = estimator(rewards[places])
     return advantages
+
+
+def gdpo(scores: Sequence[Score], groups: Sequence[int]) -> Floats:
+    """Each reward is normalised within its group before they are weighed, so that none drowns the others."""
+    advantages = np.zeros(len(scores))
+    for places in places_by_group(groups):
+        for name in sorted({name for place in places for name in scores[place].parts}):
+            rated = [place for place in places if name in scores[place].parts]
+            rewards = np.array([scores[place].parts[name] for place in rated], np.float64)
+            if differ(rewards):
+                advantages[rated] += scores[rated[0]].weights.get(name, 1.0) * group_normalized(rewards)
+    # Their mean is 0 already. Rewards that cancel each other leave only rounding, which must not be blown up.
+    return advantages / advantages.std(ddof=1) if np.abs(advantages).max() > 1e-5 else np.zeros(len(scores))
 
 
 def _discounted_sums(terms: Floats, discount: float) -> Floats:

@@ -8,14 +8,21 @@ import numpy as np
 from paddle import Tensor
 
 from paddle_rl.algorithms import collection, objective
-from paddle_rl.algorithms.advantages import GROUP_ESTIMATORS, TRAJECTORY_ESTIMATORS, Trajectory, gae, within_groups
+from paddle_rl.algorithms.advantages import (
+    GROUP_ESTIMATORS,
+    TRAJECTORY_ESTIMATORS,
+    Trajectory,
+    gae,
+    gdpo,
+    within_groups,
+)
 from paddle_rl.algorithms.filters import kept_places
 from paddle_rl.algorithms.groups import differ, grouped, is_usable, rewards_differ
 from paddle_rl.algorithms.kl import adaptation, token_kl
 from paddle_rl.algorithms.losses import LOSSES
 from paddle_rl.algorithms.moments import TokenMoments
 from paddle_rl.algorithms.objective import Loss, MicroBatch
-from paddle_rl.config.algorithm import AlgorithmConfig
+from paddle_rl.config.algorithm import ESTIMATORS, AlgorithmConfig
 from paddle_rl.errors import UserError
 from paddle_rl.records import Episode, EpisodeSummary, Floats
 from paddle_rl.user_code import load_object
@@ -31,14 +38,15 @@ class Weighed(NamedTuple):
 class Algorithm:
     """Every rank calls all methods but the two losses with the summaries of all episodes, and gets the same results."""
 
-    def __init__(self, config: AlgorithmConfig, *, max_new_tokens: int, seed: int) -> None:
+    def __init__(self, config: AlgorithmConfig, *, max_new_tokens: int, seed: int, teacher_coef: float = 0.0) -> None:
         if config.resample_below is not None and config.resample_below > max_new_tokens:
             raise UserError("algorithm.resample_below is above rollout.max_new_tokens, which no response is. Lower it.")
         self.config = config
         self._max_new_tokens = max_new_tokens
         self._seed = seed
+        self._teacher_coef = teacher_coef
         self._own_estimator = None
-        if config.estimator not in GROUP_ESTIMATORS | TRAJECTORY_ESTIMATORS:
+        if config.estimator not in ESTIMATORS:
             self._own_estimator = _own_function(config.estimator, "algorithm.estimator")
         self._loss = LOSSES.get(config.loss) or _own_function(config.loss, "algorithm.loss")
         self._kl_coef = config.kl_coef  # of the step under way
@@ -70,7 +78,8 @@ class Algorithm:
         """
         config = self.config
         self._kl_coef = config.kl_coef * self._kl_factor
-        metrics = {"reward/signal_groups": self._signal_share(episodes), "policy/trained_samples": 0.0}
+        rewarded = [episode for episode in episodes if episode.score.is_rewarded]
+        metrics = {"reward/signal_groups": self._signal_share(rewarded), "policy/trained_samples": 0.0}
         if not episodes:
             return Weighed([], metrics)
         own = {place: held[episode] for place, episode in enumerate(episodes) if episode in held}
@@ -95,6 +104,7 @@ class Algorithm:
         if config.needs_reference:
             kl = float(np.mean(_from_all_ranks(gather, {place: float(one.sum()) for place, one in kls.items()})))
             metrics |= {"policy/response_kl": kl, "policy/kl_coef": self._kl_coef}
+            metrics |= self._pulls(episodes, own, advantages, gather)
             if config.kl_target is not None and np.isfinite(kl):
                 self._kl_factor *= adaptation(kl, len(episodes), target=config.kl_target, horizon=config.kl_horizon)
         return Weighed([episodes[place] for place in kept], metrics)
@@ -107,7 +117,7 @@ class Algorithm:
     def has_gradient(self, episode: EpisodeSummary) -> bool:
         """If not, the episode need not be run, though it stays in the denominator."""
         config = self.config
-        if config.loss == "dppo" and config.dppo_coef:
+        if self._teacher_coef or (config.loss == "dppo" and config.dppo_coef):
             return True
         return config.needs_critic or config.needs_entropy_gradient or config.needs_reference or episode.has_advantage
 
@@ -116,10 +126,19 @@ class Algorithm:
         lengths = [episode.trained_tokens for episode in episodes]
         return objective.skipped_sums(lengths, self.config.aggregation, self._max_new_tokens)
 
-    def policy_loss(self, episodes: Sequence[Episode], logprobs: Tensor, entropy: Tensor, denominator: float) -> Loss:
-        """`logprobs` and `entropy` hold the trained tokens of the episodes, end to end."""
+    def policy_loss(
+        self,
+        episodes: Sequence[Episode],
+        logprobs: Tensor,
+        entropy: Tensor,
+        denominator: float,
+        divergence: Tensor | None = None,
+    ) -> Loss:
+        """The tensors hold the trained tokens of the episodes, end to end."""
         batch = MicroBatch(episodes, self.config.aggregation, self._max_new_tokens)
-        total, sums = objective.policy_objective(batch, logprobs, entropy, self._loss, self.config, self._kl_coef)
+        total, sums = objective.policy_objective(
+            batch, logprobs, entropy, self._loss, self.config, self._kl_coef, self._teacher_coef, divergence
+        )
         return Loss(total / denominator, sums)
 
     def value_loss(self, episodes: Sequence[Episode], values: Tensor, denominator: float) -> Loss:
@@ -143,6 +162,24 @@ class Algorithm:
             return np.zeros(np.count_nonzero(sample.train_mask))
         log_ratio = _actions(episode, sample.logprobs) - _actions(episode, episode.reference_logprobs)
         return token_kl(log_ratio, self.config, np)
+
+    def _pulls(
+        self,
+        episodes: Sequence[EpisodeSummary],
+        own: Mapping[int, Episode],
+        advantages: Mapping[int, Floats],
+        gather: Gather,
+    ) -> dict[str, float]:
+        """Collective. How hard the KL term and the rewards pull on a response, in the same unit."""
+        squares = {}
+        for place, episode in own.items():
+            log_ratio = _actions(episode, episode.sample.logprobs) - _actions(episode, episode.reference_logprobs)
+            squares[place] = [float(np.square(log_ratio).sum()), float(np.square(advantages[place]).mean())]
+        of_kl, of_rewards = np.sqrt(np.mean(_from_all_ranks(gather, squares), axis=0)).tolist()
+        if self.config.kl_in == "reward":  # the advantages hold both
+            scores = np.array([episode.score.training_value for episode in episodes], np.float64)
+            of_rewards = float(scores.any() if self.config.whiten_rewards else scores.std())
+        return {"policy/kl_pull": self._kl_coef * of_kl, "policy/reward_pull": of_rewards}
 
     def _trajectories(
         self, episodes: Sequence[EpisodeSummary], own: Mapping[int, Episode], kls: Mapping[int, Floats]
@@ -168,10 +205,14 @@ class Algorithm:
         name = self.config.estimator
         if name in TRAJECTORY_ESTIMATORS:
             return {place: TRAJECTORY_ESTIMATORS[name](one, self.config) for place, one in trajectories.items()}
-        if name in GROUP_ESTIMATORS:
-            advantages = within_groups(GROUP_ESTIMATORS[name], rewards, [episode.group for episode in episodes])
-            return {place: np.full(len(one.rewards), advantages[place]) for place, one in trajectories.items()}
-        return dict(enumerate(self._own_advantages([trajectories[place] for place in range(len(episodes))])))
+        if self._own_estimator is not None:
+            return dict(enumerate(self._own_advantages([trajectories[place] for place in range(len(episodes))])))
+        groups = [episode.group for episode in episodes]
+        if name == "gdpo":
+            advantages = gdpo([episode.score for episode in episodes], groups)
+        else:
+            advantages = within_groups(GROUP_ESTIMATORS[name], rewards, groups)
+        return {place: np.full(len(one.rewards), advantages[place]) for place, one in trajectories.items()}
 
     def _own_advantages(self, trajectories: Sequence[Trajectory]) -> list[Floats]:
         assert self._own_estimator is not None
@@ -214,6 +255,8 @@ class Algorithm:
         if self.config.estimator == "greedy_baseline":
             rewards = [[group[0].greedy_reward, *(e.score.training_value for e in group)] for group in groups]
             return float(np.mean([differ(np.array(own, np.float64)) for own in rewards]))
+        if self.config.estimator == "gdpo":
+            return float(np.mean([gdpo([one.score for one in group], [0] * len(group)).any() for group in groups]))
         if len(groups) == len(episodes) and self.config.default_samples_per_prompt == 1:
             return float(rewards_differ(episodes))
         return float(np.mean([rewards_differ(group) for group in groups]))

@@ -28,6 +28,8 @@ _POLICY_METRICS = {
     "policy/entropy": "policy/tokens",
     "policy/clip_fraction": "policy/all_tokens",
     "policy/update_kl": "policy/tokens",
+    "distill/kl": "distill/tokens",
+    "distill/teacher_logprob": "distill/tokens",
     "importance/ratio": "importance/tokens",
     "importance/log_ratio": "importance/tokens",
     "importance/masked": "importance/tokens",
@@ -77,9 +79,19 @@ class MicroBatch:
 
 
 def policy_objective(
-    batch: MicroBatch, logprobs: Tensor, entropy: Tensor, loss: PolicyLoss, config: AlgorithmConfig, kl_coef: float
+    batch: MicroBatch,
+    logprobs: Tensor,
+    entropy: Tensor,
+    loss: PolicyLoss,
+    config: AlgorithmConfig,
+    kl_coef: float,
+    teacher_coef: float = 0.0,
+    divergence: Tensor | None = None,
 ) -> Loss:
-    """The undivided sum of the policy, KL and entropy terms."""
+    """The undivided sum of the policy, KL, entropy and teacher's terms.
+
+    Without an exact `divergence` from the teacher, the drawn token's log-ratio to it is taken off the advantage.
+    """
     episodes = batch.episodes
     if episodes[0].old_logprobs is None:  # no update has been made yet
         old = logprobs.detach()
@@ -87,6 +99,13 @@ def policy_objective(
         old = batch.join(episode.old_logprobs for episode in episodes)
     advantages = batch.join(episode.advantages for episode in episodes)
     sampled = batch.join(episode.sample.logprobs for episode in episodes)
+    of_teacher = {}
+    if teacher_coef:
+        teacher = batch.join(episode.teacher_logprobs for episode in episodes)
+        of_teacher = {"distill/kl": old - teacher if divergence is None else divergence}
+        of_teacher["distill/teacher_logprob"] = teacher
+        if divergence is None:
+            advantages = advantages - teacher_coef * (old - teacher)
     tokens = Tokens(logprobs, entropy, old, advantages, batch.response, batch.lengths, sampled)
     losses, is_clipped = _checked(loss(tokens, config), tokens, config)
     moved = logprobs.detach() - old
@@ -120,8 +139,12 @@ def policy_objective(
             losses = losses + kl_coef * penalty
     if config.entropy_coef:
         losses = losses - config.entropy_coef * entropy
+    if divergence is not None:
+        losses = losses + teacher_coef * divergence
+    if teacher_coef:
+        sums["distill/tokens"] = batch.tokens
     total = batch.total(losses)
-    return Loss(total, sums | _add_up({"policy/loss": total, **measured}))
+    return Loss(total, sums | _add_up({"policy/loss": total, **measured, **of_teacher}))
 
 
 def _importance(tokens: Tokens, correction: str, config: AlgorithmConfig) -> tuple["Tensor | float", dict[str, Tensor]]:

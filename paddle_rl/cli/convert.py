@@ -1,4 +1,4 @@
-"""Print a PaddleNLP config as native YAML."""
+"""Print a config of PaddleNLP, TRL or verl as native YAML."""
 
 import argparse
 import sys
@@ -9,16 +9,21 @@ ACCEPTS_OPTIONS = True
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("config", nargs="?", help="PaddleNLP's flat YAML or JSON file")
-    parser.add_argument("options", nargs="*", metavar="--key value", help="its options, or key.path=value overrides")
-    parser.add_argument("--ranks", metavar="N", help="the size of the job, which a sharding degree of -1 depends on")
+    parser.add_argument("config", nargs="?", help="their YAML or JSON file, if there is one")
+    parser.add_argument(
+        "options",
+        nargs="*",
+        metavar="--key value",
+        help="their options, or key.path=value overrides; for TRL also method=rl, sft or dpo",
+    )
+    parser.add_argument("--ranks", metavar="N", help="the size of the job, on which batches and sharding may depend")
 
 
 def run(args: argparse.Namespace) -> int:
     from paddle_rl.config.files import convert_config
     from paddle_rl.monitoring import log_to
 
-    # Everything after the config arrives unparsed, since most of it is PaddleNLP's.
+    # Everything after the config arrives unparsed, since most of it is the other tool's.
     own = argparse.ArgumentParser(prog="paddle-rl convert", allow_abbrev=False)
     own.add_argument("--ranks", type=int)
     known, options = own.parse_known_args(args.options)

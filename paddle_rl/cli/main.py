@@ -11,7 +11,10 @@ from importlib.metadata import version
 from paddle_rl.errors import PaddleRLError
 from paddle_rl.user_code import code_held
 
-COMMANDS = ("train", "eval", "check", "show", "score", "selftest", "convert", "export", "report", "serve-reward")
+COMMANDS = (
+    *("train", "eval", "chat", "serve", "check", "show", "score"),
+    *("selftest", "convert", "export", "report", "serve-reward"),
+)
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
@@ -40,9 +43,10 @@ def _parse(arguments: list[str]) -> argparse.Namespace:
         command.set_defaults(run=module.run, options=[])
         if getattr(module, "ACCEPTS_OPTIONS", False):
             with_options.add(name)
-    # PaddleNLP's `--key value` options follow the config, or stand in for it, and only the command knows them.
+    # Another tool's options follow the config, or stand in for it, and only the command knows them.
     if arguments and arguments[0] in with_options and not {"-h", "--help"} & set(arguments):
-        names_config = len(arguments) > 1 and not arguments[1].startswith("-")
+        first = arguments[1] if len(arguments) > 1 else "-"
+        names_config = not first.startswith("-") and ("=" not in first or os.path.exists(first))
         first_option = 2 if names_config else 1
         parsed = parser.parse_args(arguments[:first_option])
         parsed.options = arguments[first_option:]

@@ -1,12 +1,10 @@
 """Serve rewards over HTTP, in PaddleNLP's and OpenRLHF's protocols."""
 
 import argparse
-import ipaddress
-import logging
 import os
-import socket
 from typing import TYPE_CHECKING, Any
 
+from paddle_rl.cli import listening
 from paddle_rl.errors import UserError, did_you_mean
 
 if TYPE_CHECKING:
@@ -15,7 +13,6 @@ if TYPE_CHECKING:
     from paddle_rl.config.rewards import ModelRewardConfig, RewardConfig
     from paddle_rl.rewards.server import TextScorer
 
-logger = logging.getLogger(__name__)
 _SETTINGS_VARIABLE = "PADDLE_RL_SERVER_SETTINGS"  # how worker processes get theirs
 
 
@@ -27,21 +24,16 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help="a type (math), a function (file.py:name) or a reward as in a config ('{type: gsm8k, strict: true}'); "
         "repeat it for a weighted sum",
     )
-    parser.add_argument("--host", default="127.0.0.1", help="the address to listen on (default: %(default)s)")
-    parser.add_argument("--port", type=int, default=8731, help="0 takes any free port (default: %(default)s)")
+    listening.add_arguments(parser, 8731)
     parser.add_argument("--workers", type=int, default=1, help="processes that answer requests (default: %(default)s)")
-    parser.add_argument("--token-env", metavar="NAME", help="demand the bearer token in this environment variable")
     parser.add_argument("--max-body-mb", type=float, default=64, help="largest request (default: %(default)s)")
     parser.add_argument("--max-batch", type=int, default=8192, help="most responses in one (default: %(default)s)")
 
 
 def run(args: argparse.Namespace) -> int:
-    for option in "workers", "max_body_mb", "max_batch":
-        if not 0 < getattr(args, option) < float("inf"):
-            raise UserError(f"--{option.replace('_', '-')} must be above 0.")
+    listening.require_positive(args, "workers", "max_body_mb", "max_batch")
     rewards = _read_rewards(args.reward)
-    listener = _listen(args.host, args.port)  # first, so that early requests wait for the rewards to load
-    port = listener.getsockname()[1]
+    listener, url = listening.listen(args)  # first, so that early requests wait for the rewards to load
 
     import uvicorn
 
@@ -55,9 +47,6 @@ def run(args: argparse.Namespace) -> int:
     if args.workers > 1:
         os.environ[_SETTINGS_VARIABLE] = settings.model_dump_json()
         app = f"{__name__}:create_worker_app"
-    if args.token_env is None and not _is_loopback(args.host):
-        logger.warning("Anyone who can reach %s can use this server. --token-env restricts it.", args.host)
-    url = f"http://[{args.host}]:{port}" if ":" in args.host else f"http://{args.host}:{port}"
     print(f"Serving at {url} (PaddleNLP's protocol) and {url}/get_reward (OpenRLHF's)", flush=True)
     uvicorn.run(
         app,
@@ -113,20 +102,3 @@ def _read_rewards(texts: list[str]) -> "list[RewardConfig]":
         except (yaml.YAMLError, ValueError) as error:
             raise UserError(f"--reward {text}: {' '.join(str(error).split())}") from None
     return rewards
-
-
-def _listen(host: str, port: int) -> socket.socket:
-    try:
-        listener = socket.create_server((host, port), family=socket.AF_INET6 if ":" in host else socket.AF_INET)
-    except (OSError, OverflowError) as error:
-        raise UserError(f"Cannot listen on {host}:{port}: {error}. Choose another --port or --host.") from None
-    # Connections inherit this. Without it each reply's body waits 40 ms for the acknowledgement of its head.
-    listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-    return listener
-
-
-def _is_loopback(host: str) -> bool:
-    try:
-        return ipaddress.ip_address(host).is_loopback
-    except ValueError:
-        return host == "localhost"

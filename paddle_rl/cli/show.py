@@ -128,7 +128,7 @@ def _sequences(config: "Config", rows: int) -> "Iterator[Shown]":
     try:
         with Inputs(config) as inputs:
             tokenizer = inputs.tokenizer
-            if config.agent and config.agent.program:
+            if any(agent.program for agent in config.all_agents.values()):
                 logger.info("These are the rows as 'messages'. The model sees what the program makes of them.")
             examples = [inputs.agent_setup.preview(prompt) for prompt in first_rows(inputs.prompts)]
     except UserError as error:  # the rows may explain it, and an error of their own is raised again here

@@ -10,12 +10,12 @@ ACCEPTS_OPTIONS = True
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("config", nargs="?", help="a YAML or JSON file, ours or PaddleNLP's, or a packaged recipe")
+    parser.add_argument("config", nargs="?", help="a YAML or JSON file, ours or another tool's, or a packaged recipe")
     parser.add_argument(
         "options",
         nargs="*",
         metavar="key.path=value",
-        help="settings to change; values are YAML. A PaddleNLP config also takes its --key value options",
+        help="settings to change; values are YAML. The options of PaddleNLP, TRL and verl work too",
     )
 
 

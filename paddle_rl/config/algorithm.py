@@ -8,7 +8,7 @@ from pydantic import Field, ValidationInfo, field_validator, model_validator
 from paddle_rl.config.section import Section
 from paddle_rl.errors import did_you_mean
 
-GROUP_ESTIMATORS = ("group_normalized", "group_mean", "leave_one_out")
+GROUP_ESTIMATORS = ("group_normalized", "group_mean", "leave_one_out", "gdpo")
 DISCOUNTED_ESTIMATORS = ("reward_to_go", "greedy_baseline", "gae")
 ESTIMATORS = (*GROUP_ESTIMATORS, *DISCOUNTED_ESTIMATORS, "constant")
 CLIPPED_LOSSES = ("clipped", "sequence_clipped", "gspo")
@@ -24,6 +24,7 @@ PRESETS: dict[str, dict[str, Any]] = {
     "dapo": {"clip_high": 0.28, "dual_clip": 10.0, "dynamic_sampling_rounds": 10, "kl_coef": 0.0},
     "gspo": {"loss": "gspo", "clip_low": 3e-4, "clip_high": 4e-4, "aggregation": "sequence_mean", "kl_coef": 0.0},
     "cispo": {"loss": "cispo", "clip_low": 1.0, "clip_high": 4.0, "kl_coef": 0.0},
+    "gdpo": {"estimator": "gdpo"},
     "sparse_grpo": {"keep": "random", "drop_zero_advantage": True, "kl_coef": 0.0},
     "rloo": {
         "estimator": "leave_one_out",
@@ -52,12 +53,12 @@ class AlgorithmConfig(Section):
     """A preset and changes to it. The defaults here are those of `grpo`; docs/algorithms.md has the other presets'."""
 
     name: str = "grpo"
-    """The preset: grpo, dr_grpo, dapo, gspo, cispo, sparse_grpo, rloo, raft, remax, reinforce, reinforce_plus_plus,
-    reinforce_plus_plus_baseline or ppo."""
+    """The preset: grpo, dr_grpo, dapo, gspo, cispo, gdpo, sparse_grpo, rloo, raft, remax, reinforce,
+    reinforce_plus_plus, reinforce_plus_plus_baseline or ppo."""
 
     estimator: str = "group_normalized"
-    """How rewards become advantages: group_normalized, group_mean, leave_one_out, reward_to_go, greedy_baseline, gae,
-    constant, or your own as `file.py:name`."""
+    """How rewards become advantages: group_normalized, group_mean, leave_one_out, gdpo, reward_to_go,
+    greedy_baseline, gae, constant, or your own as `file.py:name`."""
     estimator_uses_critic: bool = False
     """Train a critic and hand its values to your own estimator. `gae` always has one."""
     gamma: float = Field(1.0, ge=0, le=1)
@@ -219,6 +220,8 @@ class AlgorithmConfig(Section):
             self.refuse_changed("drop_zero_advantage", because=because)
         if self.estimator in ("group_normalized", "constant") and not (self.kl_coef and self.kl_in == "reward"):
             self.refuse_changed("whiten_rewards", because=because)
+        if self.estimator == "gdpo":
+            self.refuse_changed("whiten_rewards", "kl_in", because=because)
         if self.drop_zero_advantage and self.kl_coef and self.kl_in == "reward":
             raise ValueError("With KL in the reward no advantage is zero. Set drop_zero_advantage: false.")
         if self.estimator == "constant" and self.keep != "best":

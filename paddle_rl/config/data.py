@@ -3,17 +3,20 @@
 import codecs
 import math
 import re
+from collections.abc import Callable
 from itertools import chain
 from typing import Annotated, Any, Literal
 
 from pydantic import BeforeValidator, Field, field_serializer, field_validator, model_validator
 
+from paddle_rl.config.agent import AgentConfig
+from paddle_rl.config.rewards import RewardConfig
 from paddle_rl.config.section import Section
 
 TASK_PREFIX = "task:"
 SPLIT = re.compile(r"(?P<name>[\w.-]*)(?:\[(?P<start>-?\d+|-?[\d.]*\d%)?:(?P<stop>-?\d+|-?[\d.]*\d%)?\])?")
 
-Kind = Literal["prompts", "demonstrations", "pairs"]
+Kind = Literal["prompts", "demonstrations", "pairs", "preferences"]  # the last are pairs for a policy
 # The keys that only some kinds of data use.
 KINDS_OF_KEY: dict[str, tuple[Kind, ...]] = {
     "label_key": ("prompts", "demonstrations"),
@@ -23,10 +26,14 @@ KINDS_OF_KEY: dict[str, tuple[Kind, ...]] = {
     "max_prompt_tokens": ("prompts",),
     "chat": ("prompts", "demonstrations"),
     "response_key": ("demonstrations",),
-    "chosen_key": ("pairs",),
-    "rejected_key": ("pairs",),
-    "max_example_tokens": ("demonstrations", "pairs"),
+    "chosen_key": ("pairs", "preferences"),
+    "rejected_key": ("pairs", "preferences"),
+    "max_example_tokens": ("demonstrations", "pairs", "preferences"),
 }
+
+# A source's keys that replace those of `data`, and the ones that replace the run's.
+OF_RENDERING = ("system_prompt", "prompt_template", "max_prompt_tokens", "max_example_tokens")
+OF_EPISODES = ("max_new_tokens", "rewards", "agent")
 
 # Columns that shape an example without being its prompt, label or answer.
 _READ_BY_NAME = {"system", "system_prompt", "history", "tools", "chat_template_kwargs", "enable_thinking"}
@@ -64,6 +71,26 @@ class Source(Section):
     """Replaces `data.label_key` for this source."""
     label_after: str | None = Field(None, min_length=1)
     """Replaces `data.label_after` for this source."""
+    name: str | None = Field(None, pattern=r"^[\w.-]+$")
+    """Its name in metrics. By default that of its file, data set or task."""
+    system_prompt: str | None = None
+    """Replaces `data.system_prompt` for this source. An empty one takes that away."""
+    prompt_template: str | None = Field(None, min_length=1)
+    """Replaces `data.prompt_template` for this source."""
+    max_prompt_tokens: int | None = Field(None, ge=1)
+    """Replaces `data.max_prompt_tokens` for this source."""
+    max_example_tokens: int | None = Field(None, ge=2)
+    """Replaces `data.max_example_tokens` for this source."""
+    max_new_tokens: int | None = Field(None, ge=1, le=2**24)
+    """Replaces `rollout.max_new_tokens` for this source."""
+    rewards: list[RewardConfig] | None = Field(None, min_length=1)
+    """Replace `rewards` and `eval_rewards` for this source."""
+    agent: AgentConfig | None = None
+    """Replaces `agent` for this source."""
+
+    @property
+    def changes_episodes(self) -> bool:
+        return any(getattr(self, key) for key in OF_EPISODES)
 
     @property
     def task(self) -> str | None:
@@ -149,9 +176,9 @@ class DataConfig(Section):
     response_key: str | list[str] | None = None
     """SFT: the column of responses, or one for each prompt template. By default found by its name."""
     chosen_key: str | None = None
-    """Reward-model training: the column of better answers. By default `chosen`."""
+    """Pairs: the column of better answers. By default `chosen`."""
     rejected_key: str | None = None
-    """Reward-model training: the column of worse answers. By default `rejected`."""
+    """Pairs: the column of worse answers. By default `rejected`."""
     level_key: str | None = None
     """The column of difficulty levels. By default `level`, where there is one."""
     ignore_columns: list[str] = []
@@ -169,7 +196,7 @@ class DataConfig(Section):
     max_prompt_tokens: int = Field(1024, ge=1)
     """The longest prompt, chat markers and prefill included."""
     max_example_tokens: int = Field(2048, ge=2)
-    """SFT and reward-model training: the longest example, prompt and answer together."""
+    """SFT and pairs: the longest example, prompt and answer together."""
     overlong: Literal["drop", "truncate", "error"] = "drop"
     """What becomes of longer ones. `truncate` cuts the middle of a prompt's messages, or the end of an example."""
     shuffle: bool = True
@@ -181,9 +208,26 @@ class DataConfig(Section):
     def evaluates(self) -> bool:
         return bool(self.eval) or self.holdout is not None
 
+    @property
+    def sources(self) -> dict[str, Source]:
+        """All of them, by their keys."""
+        sets = {"data.train": self.train} | {f"data.eval.{name}".rstrip("."): own for name, own in self.eval.items()}
+        return {f"{key}.{place}": source for key, own in sets.items() for place, source in enumerate(own)}
+
+    def for_source(self, source: Source) -> "DataConfig":
+        own = source.model_dump(include=set(OF_RENDERING), exclude_none=True)
+        return self.model_copy(update={key: value or None for key, value in own.items()})
+
+    def with_sources(self, change: Callable[[Source], Source]) -> "DataConfig":
+        sets = {name: list(map(change, own)) for name, own in self.eval.items()}
+        return self.model_copy(update={"train": list(map(change, self.train)), "eval": sets})
+
     def check_kind(self, kind: Kind) -> None:
         """Refuses the keys that this kind of data has no use for."""
         self.refuse_changed(*(key for key, kinds in KINDS_OF_KEY.items() if kind not in kinds), because=f"on {kind}")
+        unused = ["max_example_tokens"] if kind == "prompts" else ["name", "max_prompt_tokens", *OF_EPISODES]
+        for source in self.sources.values():
+            source.refuse_changed(*unused, because=f"on {kind}")
         if kind == "prompts":
             return
         if "{label}" not in (self.response_template or ""):
@@ -202,7 +246,9 @@ class DataConfig(Section):
     def _expand_eval(cls, value: Any) -> Any:
         if value is None:
             return {}
-        named = isinstance(value, dict) and not value.keys() & Source.model_fields.keys()
+        # Sets may have these names, since no source is without a path or rows.
+        of_sources = Source.model_fields.keys() - {"name", *OF_RENDERING, *OF_EPISODES}
+        named = isinstance(value, dict) and not value.keys() & of_sources
         return {name: _as_sources(one) for name, one in value.items()} if named else {"": _as_sources(value)}
 
     @field_validator("curriculum", mode="before")
@@ -244,9 +290,27 @@ class DataConfig(Section):
         templates = len(self.prompt_template) if isinstance(self.prompt_template, list) else 1
         if isinstance(self.response_key, list) and len(self.response_key) != templates:
             raise ValueError(f"'response_key' must be one name, or one for each of the {templates} prompt templates.")
+        if templates > 1 and any(source.prompt_template for source in self.sources.values()):
+            raise ValueError("A source's own 'prompt_template' cannot replace several. Give each source one.")
+        for sources in self.train, *self.eval.values():
+            names = [source.name for source in sources if source.name]
+            if len(set(names)) < len(names):
+                raise ValueError("Two sources have the same 'name'. Rename one.")
         if self.prompt_template in ("", []):
             raise ValueError("'prompt_template' is empty. Remove it.")
         return self
+
+
+def source_names(sources: list[Source]) -> list[str | None]:
+    """What metrics call the sources of one set. An only one needs no name."""
+    if len(sources) == 1:
+        return [sources[0].name]
+    stems = [re.split(r"[/\\]", (source.task or source.path or "").rstrip("/"))[-1].split(".")[0] for source in sources]
+    names = [source.name or re.sub(r"[^\w-]+", "", stem) for source, stem in zip(sources, stems, strict=True)]
+    return [
+        name if source.name or (name and names.count(name) == 1) else f"{name}-{place}".lstrip("-")
+        for place, (source, name) in enumerate(zip(sources, names, strict=True))
+    ]
 
 
 def data_identity(config: DataConfig) -> dict[str, Any]:
@@ -292,5 +356,7 @@ def _as_path(value: Any) -> Any:
 
 def _shortest(sources: list[Source]) -> Any:
     dumped = [source.model_dump(exclude_defaults=True) for source in sources]
+    for source, own in zip(sources, dumped, strict=True):  # in full: a reward's type is a default too
+        own |= source.model_dump(mode="json", include=own.keys() & {"rewards", "agent"})
     short = [one["path"] if list(one) == ["path"] else one for one in dumped]
     return short[0] if len(short) == 1 else short

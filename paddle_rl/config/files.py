@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 
 import yaml
 
-from paddle_rl.config import paddlenlp
+from paddle_rl.config import paddlenlp, trl, verl
 from paddle_rl.config.inline_rows import spelled_only_in_rows
 from paddle_rl.config.pipeline import Pipeline, load_pipeline, merged
 from paddle_rl.config.schema import Config
@@ -31,6 +31,12 @@ RECIPES = next(folder for folder in (_PACKAGE / "recipes", _PACKAGE.parent / "co
 _VARIABLE = re.compile(r"(?<!\$)\$(\$*)\{env:(\w+)(?::-([^}]{0,4096}))?\}")
 # Sections that may be written as one value, and the key which that value stands for.
 _SHORT_FORMS = {"algorithm": "name", "data.curriculum": "name", "data.train": "path", "data.eval": "path"}
+# PaddleNLP comes last, since it shares many keys with TRL.
+_OTHER_TOOLS = (
+    (trl.is_trl, trl.translate),
+    (verl.is_verl, verl.translate),
+    (paddlenlp.is_paddlenlp, paddlenlp.translate),
+)
 
 
 class Settings(NamedTuple):
@@ -40,7 +46,7 @@ class Settings(NamedTuple):
 
 
 def load_config(source: ConfigSource, overrides: Iterable[str] = ()) -> Config | Pipeline:
-    """Loads a file, a packaged recipe by its name, or the settings themselves, in our format or PaddleNLP's."""
+    """Loads a file, a packaged recipe by its name, or the settings themselves, as we or another tool write them."""
     return config_from(*read_settings(source, overrides))
 
 
@@ -77,9 +83,8 @@ def _gather(source: ConfigSource, overrides: list[str], ranks: int | None) -> Se
     settings = _plain(source) if isinstance(source, Mapping) else _read(_locate(source, Path()), origins, ())
     if not settings and not overrides:
         raise UserError("There are no settings. Name a config file or a recipe, as in: paddle-rl train quickstart")
-    if _is_paddlenlp(settings, overrides):
-        options, overrides = paddlenlp.split_arguments(overrides)
-        translation = paddlenlp.translate(spelled_only_in_rows(settings), origins, options, ranks)
+    if translate := next((one for is_theirs, one in _OTHER_TOOLS if is_theirs(settings, overrides)), None):
+        translation, overrides = translate(spelled_only_in_rows(settings), origins, overrides, ranks)
         settings, origins = translation.settings, translation.origins
         if os.environ.get("PADDLE_TRAINER_ID", "0") == "0":
             logger.warning("%s", translation.report())
@@ -87,13 +92,6 @@ def _gather(source: ConfigSource, overrides: list[str], ranks: int | None) -> Se
         _apply(override, settings, origins)
     name = "The config" if isinstance(source, Mapping) else str(source)
     return Settings(spelled_only_in_rows(settings), origins, name)
-
-
-def _is_paddlenlp(settings: dict[str, Any], overrides: list[str]) -> bool:
-    if settings:
-        return "stages" not in settings and paddlenlp.is_flat(settings)
-    options, _ = paddlenlp.split_arguments(overrides)
-    return paddlenlp.is_flat(options)
 
 
 def _as_yaml(settings: dict[str, Any]) -> str:

@@ -3,7 +3,8 @@
 from dataclasses import dataclass
 from typing import Literal
 
-DataKind = Literal["prompts", "demonstrations", "pairs"]
+from paddle_rl.config.data import Kind
+
 Result = Literal["language model", "reward model", "selection", "evaluation"]
 
 _OF_GENERATING = "agent rewards rollout parallel.rollout_tensor parallel.bucket_mb"
@@ -19,7 +20,7 @@ _OF_RL = (
 
 @dataclass(frozen=True)
 class MethodInfo:
-    data: DataKind  # what a row of `data.train` is
+    data: Kind  # what a row of `data.train` is
     result: Result  # what a run leaves
     own_keys: str = ""  # the config keys that it reads, besides those that follow from `data` and `result`
 
@@ -49,7 +50,9 @@ class MethodInfo:
 # The code of each is in paddle_rl/methods/, in the file of its name.
 METHODS = {
     "rl": MethodInfo("prompts", "language model", _OF_RL),
+    "distill": MethodInfo("prompts", "language model", f"{_OF_RL} teacher distill"),
     "sft": MethodInfo("demonstrations", "language model"),
+    "dpo": MethodInfo("preferences", "language model", "preference reference"),
     "reward_model": MethodInfo("pairs", "reward model"),
     "rejection_sampling": MethodInfo("prompts", "selection", "selection"),
     "eval": MethodInfo("prompts", "evaluation", "evaluation eval_rewards"),

@@ -22,7 +22,7 @@ class LoraConfig(Section):
     alpha: float = Field(32.0, gt=0)
     """An adapter's output is multiplied by alpha ÷ rank."""
     dropout: float = Field(0.0, ge=0, lt=1)
-    """Of the adapters' inputs, in SFT and reward-model training. RL runs without, and says so when this is set."""
+    """Of the adapters' inputs, in SFT and on pairs. A method that samples runs without, and says so."""
     bias: Literal["none", "all", "lora_only"] = "none"
     """Which of the model's biases are trained too."""
     target_modules: Literal["all-linear"] | list[LinearName] = "all-linear"
@@ -92,7 +92,7 @@ class CriticConfig(_TrainedModel):
 
 
 class ReferenceConfig(Section):
-    """The frozen model that KL terms measure against. It is loaded only when one is on."""
+    """The frozen model that KL terms and DPO measure against. It is loaded only when one of them needs it."""
 
     path: str | None = None
     """By default the actor's starting weights, without any adapter."""

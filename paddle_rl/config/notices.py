@@ -14,13 +14,13 @@ _IdleOptions = Iterator[tuple[list[str], str]]
 def idle_options(config: Config) -> list[str]:
     """A sentence for each reason why options have no effect. Those at their default, or the preset's, are left out."""
     notices = []
-    for rule in _algorithm, _sampling, _models, _rewards, _agent, _schedule, _layout:
+    for rule in _algorithm, _distillation, _sampling, _models, _rewards, _agent, _schedule, _layout:
         for paths, cause in rule(config):
             changed = [path for path in paths if _is_changed(config, path)]
             if changed:
                 verb = "has" if len(changed) == 1 else "have"
                 notices.append(f"{', '.join(changed)} {verb} no effect: {cause}.")
-    return notices + list(_idle_offloads(config))
+    return [*notices, *_idle_offloads(config), *_replaced_everywhere(config)]
 
 
 def _is_changed(config: Config, path: str) -> bool:
@@ -59,6 +59,21 @@ def _algorithm(config: Config) -> _IdleOptions:
         yield ["scoring.normalize"], "the estimator group_normalized takes the shift and the scale out again"
 
 
+def _distillation(config: Config) -> _IdleOptions:
+    if config.uses("teacher") and not config.is_rewarded:
+        of_scoring = _under(
+            "scoring", "overlong_buffer", "overlong_penalty", "missing_eos_penalty", "clip", "normalize"
+        )
+        yield _under("algorithm", "estimator", "whiten_advantages") + of_scoring, "there are no rewards"
+
+
+def _replaced_everywhere(config: Config) -> Iterator[str]:
+    sources = config.data.sources.values()
+    for key, given in {"rewards": config.rewards, "agent": config.agent}.items():
+        if given and all(getattr(source, key) for source in sources):
+            yield f"'{key}' has no effect: every source has its own."
+
+
 def _sampling(config: Config) -> _IdleOptions:
     rollout = config.rollout
     if not config.takes_steps:
@@ -93,7 +108,7 @@ def _models(config: Config) -> _IdleOptions:
 
 
 def _reward_models(config: Config) -> list[ModelRewardConfig]:
-    return [one for one in (*config.rewards, *(config.eval_rewards or [])) if isinstance(one, ModelRewardConfig)]
+    return [one for one in config.all_rewards.values() if isinstance(one, ModelRewardConfig)]
 
 
 def _rewards(config: Config) -> _IdleOptions:
@@ -152,8 +167,8 @@ def _layout(config: Config) -> _IdleOptions:
 
 def _idle_offloads(config: Config) -> Iterator[str]:
     partly_frozen = any(model.lora or model.frozen_layers for model in (config.actor, config.critic))
-    has_reference = config.needs_reference if config.uses("algorithm") else config.uses("reference")
-    has_frozen = not config.trains or partly_frozen or has_reference or _reward_models(config)
+    has_others = config.needs_reference or config.teacher.path or _reward_models(config)
+    has_frozen = not config.trains or partly_frozen or has_others
     for kind in config.parallel.offload:
         if kind == "frozen" and not has_frozen:
             yield "parallel.offload: 'frozen' has no effect: there is no reference, reward model or frozen weight."

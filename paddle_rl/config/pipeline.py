@@ -24,6 +24,7 @@ _RESULT_FILES: dict[Result, str] = {
 _ACCEPTS: dict[str, list[Result]] = {
     "actor": ["language model"],
     "reference": ["language model"],
+    "teacher": ["language model"],
     "critic": ["language model", "reward model"],
     "rewards": ["reward model"],
     "eval_rewards": ["reward model"],
@@ -170,7 +171,9 @@ def _resolved(value: Any, section: str, earlier: list[Stage], method: MethodInfo
     """`value`, found under `key` in `section`, with each `stage:NAME` in it replaced by that stage's result."""
     if isinstance(value, dict):
         return {
-            name: item if name in ("rows", "arguments") else _resolved(item, section, earlier, method, name)
+            name: item
+            if name in ("rows", "arguments")
+            else _resolved(item, "rewards" if name == "rewards" else section, earlier, method, name)
             for name, item in value.items()
         }
     if isinstance(value, list):
@@ -194,7 +197,8 @@ def _result_path(value: str, section: str, key: str, earlier: list[Stage], metho
         raise UserError(f"{section}: no earlier stage is named '{wanted}'.{did_you_mean(wanted, stages)}")
     origin = stages[wanted].config
     if origin.method not in accepted:
-        raise UserError(f"{section} takes the result of a stage with method {' or '.join(accepted)}, not '{value}'.")
+        either = " or ".join(filter(None, (", ".join(accepted[:-1]), accepted[-1])))
+        raise UserError(f"{section} takes the result of a stage with method {either}, not '{value}'.")
     if section == "data" and method.data != "demonstrations":
         raise UserError(f"data: '{value}' holds prompts with their responses, which are for a stage with method sft.")
     if key == "measured" and (list(origin.data.eval) != [""] or origin.data.holdout):

@@ -70,6 +70,8 @@ def _reward_types() -> list[type[BaseModel]]:
 def _name_sections(section: type[BaseModel], prefix: str, titles: dict[type[BaseModel], str]) -> None:
     """Adds a title to `titles` for each section inside `section`, in the order of the page."""
     for key, field in section.model_fields.items():
+        if prefix and key in ("rewards", "agent"):  # a source's, which are like the run's
+            continue
         for inner in sections_in(field.annotation):
             if inner in _reward_types():
                 titles.setdefault(BaseRewardConfig, "Every reward")

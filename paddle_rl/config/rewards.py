@@ -266,10 +266,14 @@ class JudgeRewardConfig(RemoteRewardConfig):
     """The type."""
     model: str
     """The model's name at that endpoint."""
-    rubric: Literal["synthesis"] | Annotated[dict[str, str], Field(min_length=1)]
+    rubric: Literal["synthesis"] | Annotated[dict[str, str], Field(min_length=1)] | None = None
     """Each criterion's name and the question that it asks, or `synthesis` for the built-in nine."""
-    scale: int = Field(5, ge=2)
-    """Ratings run from 1 to this. The reward is their mean minus this, so 0 at best."""
+    prompt: str | None = Field(None, min_length=1)
+    """Your own prompt in place of a rubric, with `{response}` and any of `{prompt}`, `{label}` and `{column}`. The
+    reward is then the rating itself."""
+    scale: Annotated[int, Field(ge=2)] | tuple[float, float] | Annotated[dict[str, float], Field(min_length=2)] = 5
+    """Ratings run from 1 to this, and a rubric's reward is their mean minus this. With `prompt` it may also be
+    `[lowest, highest]`, or the reward of each verdict: `{correct: 1, incorrect: 0}`."""
     bonus_at: float | None = Field(None, le=0)
     """A reward of at least this is replaced by `bonus`."""
     bonus: float = 4.0
@@ -279,8 +283,23 @@ class JudgeRewardConfig(RemoteRewardConfig):
     request: dict[str, Any] = Field({})
     """Fields to add to each request, such as `max_tokens`. Null removes `temperature` or `response_format`."""
 
+    @field_validator("scale", mode="before")
+    @classmethod
+    def _verdicts_as_text(cls, scale: Any) -> Any:
+        return {str(word): value for word, value in scale.items()} if isinstance(scale, dict) else scale
+
     @model_validator(mode="after")
     def _check(self) -> "JudgeRewardConfig":
+        if (self.rubric is None) == (self.prompt is None):
+            raise ValueError("A judge needs either a 'rubric' or a 'prompt' of your own.")
+        if self.prompt is None and not isinstance(self.scale, int):
+            raise ValueError("With a 'rubric', 'scale' is the highest rating. Any other scale needs your own 'prompt'.")
+        if self.prompt is not None:
+            self.refuse_changed("bonus_at", "show_label", because="with your own 'prompt'")
+            if "{response}" not in self.prompt:
+                raise ValueError("The judge would not see what it is to rate. Put {response} into 'prompt'.")
+        if isinstance(self.scale, tuple) and self.scale[0] >= self.scale[1]:
+            raise ValueError("'scale' is [lowest, highest]. Put the lower rating first.")
         if self.bonus_at is None:
             self.refuse_changed("bonus", because="without 'bonus_at'")
         return self

@@ -1,19 +1,22 @@
 """The whole config, and the checks that span its sections."""
 
+from contextlib import suppress
 from typing import TYPE_CHECKING, Any, Literal
 
 from pydantic import Field, model_validator
 
 from paddle_rl.config.agent import AgentConfig
 from paddle_rl.config.algorithm import AlgorithmConfig
-from paddle_rl.config.data import DataConfig
+from paddle_rl.config.data import DataConfig, Kind, Source
+from paddle_rl.config.distill import DistillConfig, TeacherConfig, check_without_rewards
 from paddle_rl.config.evaluation import EvaluationConfig, SelectionConfig
 from paddle_rl.config.logging import LoggingConfig
-from paddle_rl.config.methods import METHODS, USED_BY, DataKind, MethodInfo
+from paddle_rl.config.methods import METHODS, USED_BY, MethodInfo
 from paddle_rl.config.models import ActorConfig, CriticConfig, ReferenceConfig
 from paddle_rl.config.optimizer import OptimizerConfig
 from paddle_rl.config.parallel import ParallelConfig
-from paddle_rl.config.rewards import RewardConfig, ScoringConfig, reward_names
+from paddle_rl.config.preference import PreferenceConfig
+from paddle_rl.config.rewards import FormatRewardConfig, RewardConfig, ScoringConfig, reward_names
 from paddle_rl.config.rollout import RolloutConfig
 from paddle_rl.config.section import Section
 from paddle_rl.config.tokenizer import TokenizerConfig
@@ -43,9 +46,12 @@ class Config(Section):
     dtype: Literal["auto", "float32", "bfloat16", "float16"] = "auto"
     """Of weights and activations; updates are always float32. Auto: bfloat16 where supported, else float32."""
     algorithm: AlgorithmConfig = Field(default_factory=lambda: AlgorithmConfig.model_validate({}))
+    preference: PreferenceConfig = PreferenceConfig()
+    distill: DistillConfig = DistillConfig()
     actor: ActorConfig
     critic: CriticConfig = CriticConfig()
     reference: ReferenceConfig = ReferenceConfig()
+    teacher: TeacherConfig = TeacherConfig()
     tokenizer: TokenizerConfig = TokenizerConfig()
     data: DataConfig
     agent: AgentConfig | None = None
@@ -84,18 +90,67 @@ class Config(Section):
         return self.method_info.takes_steps
 
     @property
-    def data_kind(self) -> DataKind:
+    def data_kind(self) -> Kind:
         return self.method_info.data
+
+    def for_source(self, source: Source | None) -> "Config":
+        """The config as it holds for the rows of one source, or of any without settings. It has no sources itself."""
+        data = self.data.model_copy(update={"train": [], "eval": {}})
+        if source is None:
+            return self.model_copy(update={"data": data})
+        changes: dict[str, Any] = {"data": data.for_source(source)}
+        if source.rewards:
+            changes |= {"rewards": source.rewards, "eval_rewards": None}
+        if source.agent:
+            changes["agent"] = source.agent
+        if source.max_new_tokens:
+            changes["rollout"] = self.rollout.model_copy(update={"max_new_tokens": source.max_new_tokens})
+        return self.model_copy(update=changes)
+
+    @property
+    def by_source(self) -> dict[str, "Config"]:
+        return {key: self.for_source(source) for key, source in self.data.sources.items()}
+
+    @property
+    def all_rewards(self) -> dict[str, RewardConfig]:
+        """By their keys, those of evaluation and of the sources too."""
+        lists = {"rewards": self.rewards, "eval_rewards": self.eval_rewards}
+        lists |= {f"{key}.rewards": source.rewards for key, source in self.data.sources.items()}
+        return {f"{key}.{place}": one for key, own in lists.items() for place, one in enumerate(own or [])}
+
+    @property
+    def training_rewards(self) -> dict[str, RewardConfig]:
+        return {key: one for key, one in self.all_rewards.items() if key.startswith(("rewards.", "data.train."))}
+
+    @property
+    def all_agents(self) -> dict[str, AgentConfig]:
+        agents = {"agent": self.agent} | {f"{key}.agent": source.agent for key, source in self.data.sources.items()}
+        return {key: agent for key, agent in agents.items() if agent}
+
+    @property
+    def is_rewarded(self) -> bool:
+        """Whether any episode that is trained on gets a reward."""
+        agents = [source.agent or self.agent for source in self.data.train] or [self.agent]
+        return bool(self.training_rewards) or any(agent and agent.gives_rewards for agent in agents)
+
+    @property
+    def learns_from_divergence_alone(self) -> bool:
+        if not self.uses("distill") or self.distill.form == "sampled" or self.is_rewarded:
+            return False
+        algorithm = self.algorithm
+        return not (algorithm.needs_reference or algorithm.needs_entropy_gradient or algorithm.loss == "dppo")
 
     @property
     def max_episode_tokens(self) -> int:
         """The most that an episode adds to its prompt."""
-        return self.agent.max_tokens if self.agent else self.rollout.max_new_tokens
+        own = self.agent.max_tokens if self.agent else self.rollout.max_new_tokens
+        return max((one.max_episode_tokens for one in self.by_source.values()), default=own)
 
     @property
     def max_sampled_tokens(self) -> int:
         """The most of those that the model writes."""
-        return min(self.max_episode_tokens, self.rollout.max_new_tokens * (self.agent.max_turns if self.agent else 1))
+        own = min(self.max_episode_tokens, self.rollout.max_new_tokens * (self.agent.max_turns if self.agent else 1))
+        return max((one.max_sampled_tokens for one in self.by_source.values()), default=own)
 
     @property
     def needs_critic(self) -> bool:
@@ -103,7 +158,9 @@ class Config(Section):
 
     @property
     def needs_reference(self) -> bool:
-        return self.uses("algorithm") and self.algorithm.needs_reference
+        if self.uses("preference"):
+            return self.preference.needs_reference
+        return self.algorithm.needs_reference if self.uses("algorithm") else self.uses("reference")
 
     @property
     def stage_3_obstacle(self) -> str | None:
@@ -129,6 +186,9 @@ class Config(Section):
         rollout = given.get("rollout", {})
         if isinstance(critic, dict) and isinstance(critic.get("optimizer"), dict) and isinstance(optimizer, dict):
             given = {**given, "critic": {**critic, "optimizer": _inherited(optimizer, critic["optimizer"])}}
+        if given.get("method") in USED_BY["teacher"]:
+            given = _with_distillations_defaults(given)
+            rollout = given.get("rollout", {})
         has_algorithm = given.get("method", "rl") in USED_BY["algorithm"]
         if has_algorithm and isinstance(rollout, dict) and "samples_per_prompt" not in rollout:
             try:
@@ -145,8 +205,8 @@ class Config(Section):
             if self.method not in methods:
                 holder = getattr(self, section) if section else self
                 holder.refuse_changed(key, because=f"with method {self.method}")
-        if self.generates and not self.rewards and not (self.agent and self.agent.gives_rewards):
-            raise ValueError("'rewards' is missing. Add one, such as 'rewards: [{type: gsm8k}]'.")
+        if self.generates and not self.uses("teacher"):
+            self._require_rewards()
         if self.takes_steps and not self.data.train:
             raise ValueError("'data.train' is missing. Add it.")
         if not self.takes_steps and not self.data.evaluates:
@@ -158,19 +218,60 @@ class Config(Section):
         self.data.check_kind(self.data_kind)
         return self
 
+    def _require_rewards(self) -> None:
+        lacking = [
+            key
+            for key, own in (self.by_source or {"": self}).items()
+            if not (own.rewards or (own.agent and own.agent.gives_rewards))
+            and not (own.eval_rewards and key.startswith("data.eval"))
+        ]
+        if lacking:
+            where = f" for {lacking[0]}" if len(lacking) < len(self.data.sources) else ""
+            raise ValueError(f"'rewards' is missing{where}. Add one, such as 'rewards: [{{type: gsm8k}}]'.")
+
+    @model_validator(mode="after")
+    def _check_teacher(self) -> "Config":
+        if not self.uses("teacher"):
+            return self
+        if self.teacher.path is None and self.teacher.url is None:
+            raise ValueError("'teacher' is missing. Add 'teacher: {path: MODEL}', or a server's 'url'.")
+        if self.teacher.url and self.distill.form == "full":
+            raise ValueError("A server does not send the whole vocabulary. Set distill.form to top_k or sampled.")
+        if self.teacher.url and self.rollout.temperature != 1:
+            raise ValueError(
+                "A server scores at temperature 1, so the student must sample at it. Remove rollout.temperature."
+            )
+        if not self.is_rewarded:
+            check_without_rewards(self.algorithm)
+        return self
+
     @model_validator(mode="after")
     def _check_algorithm(self) -> "Config":
         if not self.uses("algorithm"):
             return self
-        self.algorithm.check_group_size(self.rollout.samples_per_prompt)
+        if self.is_rewarded:
+            self.algorithm.check_group_size(self.rollout.samples_per_prompt)
+        if self.algorithm.estimator == "gdpo":
+            because = "with the estimator 'gdpo', which does not use the rewards' sum"
+            self.scoring.refuse_changed("clip", "normalize", because=because)
+            for reward in self.training_rewards.values():
+                if isinstance(reward, FormatRewardConfig):
+                    reward.refuse_changed("gate", because=because)
         if not self.algorithm.needs_critic:
             self.refuse_changed("critic", because=f"with {self.algorithm.name}, which has no critic")
-        if not self.algorithm.needs_reference:
-            self.refuse_changed("reference", because="while algorithm.kl_coef is 0")
-        if not (self.actor.lora and self.actor.lora.path):
-            self.reference.refuse_changed("adapter", because="on the reference without actor.lora.path")
         if (self.train.mini_batch_prompts or 0) > self.rollout.prompts_per_step:
             raise ValueError("train.mini_batch_prompts is above rollout.prompts_per_step. Lower it.")
+        return self
+
+    @model_validator(mode="after")
+    def _check_reference(self) -> "Config":
+        if not self.needs_reference:
+            of_loss = f"with the loss '{self.preference.loss}', which has none"
+            self.refuse_changed(
+                "reference", because=of_loss if self.uses("preference") else "while algorithm.kl_coef is 0"
+            )
+        if not (self.actor.lora and self.actor.lora.path):
+            self.reference.refuse_changed("adapter", because="on the reference without actor.lora.path")
         return self
 
     @model_validator(mode="after")
@@ -191,10 +292,12 @@ class Config(Section):
 
     @model_validator(mode="after")
     def _check_evaluation(self) -> "Config":
-        for rewards in self.rewards, self.eval_rewards or []:
-            names = reward_names(rewards)  # which refuses names that clash
-            if self.agent and (taken := {"environment", "program"}.intersection(names)):
+        for own in self, *self.by_source.values():
+            names = [*reward_names(own.rewards), *reward_names(own.eval_rewards or [])]  # which refuses a clash
+            if own.agent and (taken := {"environment", "program"}.intersection(names)):
                 raise ValueError(f"The agent's own reward is called '{taken.pop()}'. Give that reward another 'name'.")
+            if own.rollout.min_new_tokens > own.rollout.max_new_tokens:
+                raise ValueError("rollout.min_new_tokens is above a source's max_new_tokens. Lower it.")
         if not self.data.evaluates:
             because = "without evaluation data (data.eval)"
             self.refuse_changed("eval_rewards", "evaluation", because=because)
@@ -208,6 +311,21 @@ class Config(Section):
         if self.parallel.sharding_stage == 3 and self.stage_3_obstacle:
             raise ValueError(f"{self.stage_3_obstacle}. Use stage 1 or 2, or tensor or pipeline parallelism.")
         return self
+
+
+def _with_distillations_defaults(given: dict[str, Any]) -> dict[str, Any]:
+    """No reference, since the teacher holds the student; without rewards, no groups; what a server can give."""
+    algorithm, teacher = given.get("algorithm", {}), given.get("teacher")
+    defaults: dict[str, dict[str, Any]] = {"algorithm": {"kl_coef": 0.0}}
+    given = {**given, "algorithm": {"name": algorithm} if isinstance(algorithm, str) else algorithm}
+    if isinstance(teacher, dict) and teacher.get("url"):
+        defaults["distill"] = {"form": "sampled"}
+    with suppress(ValueError):  # reported under its own key when the field is validated
+        sources = DataConfig.model_validate(given.get("data")).train
+        if not any((given.get("rewards"), given.get("agent"), *(one.rewards or one.agent for one in sources))):
+            defaults["rollout"] = {"samples_per_prompt": 1}
+    sections = {key: given.get(key, {}) for key in defaults}
+    return given | {key: defaults[key] | own for key, own in sections.items() if isinstance(own, dict)}
 
 
 def _inherited(parent: dict[str, Any], own: dict[str, Any]) -> dict[str, Any]:

@@ -15,13 +15,17 @@ class TokenizerConfig(Section):
     revision: str | None = None
     """The branch, tag or commit of `path` on the hub."""
     chat_template: str | None = None
-    """A Jinja file that replaces the model's chat template, or `none` to use no template."""
+    """A Jinja file or text that replaces the model's chat template, or `none` to use no template."""
     template_arguments: dict[str, Any] = {}
     """Variables for the chat template, such as `{enable_thinking: false}`."""
     special_tokens: list[str] = []
     """Strings to add as single tokens. Rewards see them in the response."""
     stop_tokens: list[str] = []
     """Tokens that end a response, besides those that the model declares."""
+
+    @property
+    def has_inline_template(self) -> bool:
+        return "{{" in (self.chat_template or "")
 
     @model_validator(mode="after")
     def _check(self) -> "TokenizerConfig":

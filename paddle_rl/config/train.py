@@ -36,7 +36,7 @@ class TrainConfig(Section):
     epochs: float | None = Field(None, gt=0)
     """Passes over the training prompts; one if `steps` is not set either."""
     batch_size: int = Field(32, ge=1)
-    """SFT and reward models: examples or pairs in one step, over all ranks."""
+    """SFT, DPO and reward models: examples or pairs in one step, over all ranks."""
     mini_batch_prompts: int | None = Field(None, ge=1)
     """Prompts, with all their samples, in one optimiser update. By default the whole step."""
     epochs_per_rollout: int = Field(1, ge=1)

@@ -7,6 +7,7 @@ from typing import Annotated, Any, Union, get_args, get_origin
 from pydantic import BaseModel, ValidationError
 from pydantic_core import ErrorDetails
 
+from paddle_rl.config import trl, verl
 from paddle_rl.config.schema import Config
 from paddle_rl.errors import UserError, did_you_mean
 
@@ -74,6 +75,8 @@ def _walk(location: tuple[int | str, ...], value: Any) -> tuple[list[str], list[
 def _explain(problem: ErrorDetails, key: str, sections: list[type[BaseModel]]) -> str:
     kind, context = problem["type"], problem.get("ctx", {})
     if kind == "extra_forbidden":
+        if hint := _equivalent(key, problem["input"]):
+            return hint
         _, _, last = key.rpartition(".")
         known = [name for section in sections for name in section.model_fields]
         elsewhere = [path for path in _all_keys(Config, "") if path.endswith(f".{last}") or path == last]
@@ -98,6 +101,15 @@ def _explain(problem: ErrorDetails, key: str, sections: list[type[BaseModel]]) -
     if kind == "model_type":
         wanted = "be a section with keys of its own"
     return f"{key} should {wanted}, not {repr(given)[:80]}." if wanted else f"{key}: {problem['msg']}."
+
+
+def _equivalent(key: str, value: Any) -> str | None:
+    """For a key of TRL or verl. Of verl's, only the first part may be what the schema has refused."""
+    for dialect in trl.DIALECT, verl.DIALECT:
+        if key in dialect.read and dialect.read[key].ours:
+            return f"unknown key '{key}'. It is {dialect.name}'s, and here it is {dialect.read[key].ours}."
+    inner = (_equivalent(f"{key}.{name}", item) for name, item in value.items()) if isinstance(value, dict) else ()
+    return next(filter(None, inner), None)
 
 
 def _all_keys(section: type[BaseModel], prefix: str) -> Iterator[str]:

@@ -9,12 +9,12 @@ from array import array
 from bisect import bisect_right
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Protocol
 
 import numpy as np
 
-from paddle_rl.config.data import DataConfig, Source
+from paddle_rl.config.data import DataConfig, Source, source_names
 from paddle_rl.data.answer_formats import DemonstrationFormat, PairFormat
 from paddle_rl.data.columns import as_label, fold
 from paddle_rl.data.prompt_format import Example, PromptFormat, as_list, header_names
@@ -25,7 +25,7 @@ from paddle_rl.data.sources import Purpose, open_source
 from paddle_rl.data.tables import ListTable, RowStore, Table
 from paddle_rl.data.usage import report_columns, warn_of_unused
 from paddle_rl.errors import RowError, UserError
-from paddle_rl.records import Ints, Prompt
+from paddle_rl.records import Ints, Prompt, PromptSource
 
 logger = logging.getLogger(__name__)
 
@@ -33,6 +33,7 @@ _FORMATS: dict[str, type[PromptFormat]] = {
     "prompts": PromptFormat,
     "demonstrations": DemonstrationFormat,
     "pairs": PairFormat,
+    "preferences": PairFormat,
 }
 _SUMMARY_WORDS = ("total", "totals", "grand total", "subtotal", "sum", "average", "mean", "合计", "总计")
 _TOKENISED = 100  # checked rows that are tokenised whatever their length
@@ -54,6 +55,8 @@ class _TableSlice:
     table: Table
     rows: range
     row_format: PromptFormat
+    renderer: Renderer
+    source: PromptSource
 
 
 @dataclass(frozen=True)
@@ -77,8 +80,10 @@ class Dataset:
     ) -> None:
         self.key, self.rewards = key, rewards
         self.limit = f"data.{renderer.limit_key} ({renderer.limit})"
+        if any(getattr(source, renderer.limit_key) for source in sources):
+            self.limit += " or the source's own"
         self.unusable: set[int] = set()  # the items that have been reported
-        self._renderer = renderer
+        self._notes = renderer.notes
         self._templates = len(as_list(config.prompt_template)) or 1
         self._store = RowStore()
         self._parts: list[_TableSlice] = []
@@ -88,10 +93,14 @@ class Dataset:
         self._summaries: set[int] = set()  # the rows that look like a spreadsheet's total
         self._level_numbers: dict[str | None, int] = {}
         self._noted: set[str] = set()
-        for number, source in enumerate(sources):
-            tables = open_source(source, key, purpose, self._store, header_names(config, source, renderer.kind))
-            format_class = _FORMATS[renderer.kind]
-            parts = [_TableSlice(table, rows, format_class(table, rows, source, config)) for table, rows in tables]
+        for number, (source, name) in enumerate(zip(sources, source_names(list(sources)), strict=True)):
+            own, origin = config.for_source(source), PromptSource(f"{key}.{number}", name, source.max_new_tokens)
+            tables = open_source(source, key, purpose, self._store, header_names(own, source, renderer.kind))
+            format_class, own_renderer = _FORMATS[renderer.kind], renderer.with_config(own)
+            parts = [
+                _TableSlice(table, rows, format_class(table, rows, source, own), own_renderer, origin)
+                for table, rows in tables
+            ]
             self._add_source(source, number, parts, f"{key}.{number}" if len(sources) > 1 else key)
         self.level_names = list(self._level_numbers)
         self.questions = np.asarray(self._questions)  # [rows], equal for equal questions within this process
@@ -190,7 +199,7 @@ class Dataset:
 
     def example(self, item: int) -> Example:
         part, index = self._locate(item)
-        return self._renderer.without_needless_history(
+        return part.renderer.without_needless_history(
             part.row_format.example(part.table, index, item % self._templates)
         )
 
@@ -203,7 +212,9 @@ class Dataset:
             with self._reporting_faults(item, skipped):
                 example = self.example(item)
                 self._check_use(item, example)
-                return self._renderer.prompt(example, self.level(item))
+                part, _ = self._locate(item)
+                prompt = part.renderer.prompt(example, self.level(item))
+                return prompt and replace(prompt, source=part.source)
         return None
 
     def check_items(self, items: Ints) -> ItemReport:
@@ -218,10 +229,11 @@ class Dataset:
                 content = [example.content, example.prefill, example.label, example.answers, self.level(item)]
                 digest.update(json.dumps([*content, sorted(columns.items())], sort_keys=True, default=str).encode())
                 self._check_use(item, example)
-                if self._renderer.is_overlong(example):
+                part, _ = self._locate(item)
+                if part.renderer.is_overlong(example):
                     overlong.append(item)
                 elif number < _TOKENISED:
-                    self._renderer.prompt(example, None)
+                    part.renderer.prompt(example, None)
         return ItemReport(overlong, skipped, digest.hexdigest())
 
     def _check_use(self, item: int, example: Example) -> None:
@@ -235,6 +247,7 @@ class Dataset:
                 label=example.label,
                 level=self.level(item),
                 columns=example.columns,
+                source=self._locate(item)[0].source,
             )
             if cause := self.rewards.unusable(row):
                 raise RowError(cause)
@@ -270,8 +283,8 @@ class Dataset:
             else:
                 logger.warning("Skipped %s: %s", self.where(item), cause)
         else:
-            for note in sorted(self._renderer.notes - self._noted):
+            for note in sorted(self._notes - self._noted):
                 self._noted.add(note)
                 logger.warning("%s, and any row like it: %s", self.where(item), note)
         finally:
-            self._renderer.notes.clear()
+            self._notes.clear()

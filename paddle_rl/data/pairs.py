@@ -72,7 +72,7 @@ class PairRenderer(Renderer):
                 return None
         start = shared_length(chosen, rejected)
         if not start:
-            raise _no_common_prompt()
+            raise no_common_prompt()
         answers = tuple(Answer(ids[start:], np.ones(len(ids) - start, bool)) for ids in (chosen, rejected))
         content = self._content(example)
         text = self._tokenizer.decode(chosen[:start], keep_special=True)
@@ -85,14 +85,9 @@ class PairRenderer(Renderer):
     def _texts(self, example: Example) -> list[str]:
         chosen, rejected = (self._scored(example, answer) for answer in example.answers)
         if chosen == rejected:
-            if example.answers[0] == example.answers[1]:
-                raise RowError("chosen and rejected are the same. Mend or remove the row.")
-            raise RowError(
-                "chosen and rejected are the same once rendered, because they differ only in what the chat template "
-                "drops, such as reasoning. Set tokenizer.chat_template to one that keeps it."
-            )
+            raise same_answers(example)
         if chosen[:1] != rejected[:1] and not self._tokenizer.bos:
-            raise _no_common_prompt()
+            raise no_common_prompt()
         return [chosen, rejected]
 
     def _scored(self, example: Example, answer: Content) -> str:
@@ -119,5 +114,14 @@ class PairRenderer(Renderer):
         return self._tokenizer.encode(text, add_special_tokens=not templated)
 
 
-def _no_common_prompt() -> RowError:
+def same_answers(example: Example) -> RowError:
+    if example.answers[0] == example.answers[1]:
+        return RowError("chosen and rejected are the same. Mend or remove the row.")
+    return RowError(
+        "chosen and rejected are the same once rendered, because they differ only in what the chat template drops, "
+        "such as reasoning. Set tokenizer.chat_template to one that keeps it."
+    )
+
+
+def no_common_prompt() -> RowError:
     return RowError("chosen and rejected do not begin alike, so they answer no common prompt. Add one.")

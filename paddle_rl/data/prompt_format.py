@@ -56,7 +56,7 @@ def header_names(config: DataConfig, source: Source, kind: Kind) -> list[str]:
         names += template_fields(template)
     if kind == "demonstrations":
         names += as_list(config.response_key) or ["text"]
-    elif kind == "pairs":
+    elif kind != "prompts":
         names.append(config.chosen_key or "chosen")
     return names
 

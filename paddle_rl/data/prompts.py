@@ -14,6 +14,7 @@ from paddle_rl.data.demonstrations import DemonstrationRenderer
 from paddle_rl.data.first_version import is_read_otherwise
 from paddle_rl.data.levels import split_by_level
 from paddle_rl.data.pairs import PairRenderer
+from paddle_rl.data.preferences import PreferenceRenderer
 from paddle_rl.data.rendering import Renderer
 from paddle_rl.data.skipped import SkippedRows
 from paddle_rl.data.stream import PromptStream
@@ -27,7 +28,7 @@ logger = logging.getLogger(__name__)
 # Tokenising a million prompts takes minutes, so a large set is measured on a sample and filtered as it is drawn.
 _MEASURE_ALL_UP_TO = 20_000
 _SAMPLE = 2_000
-_RENDERERS = {"prompts": Renderer, "demonstrations": DemonstrationRenderer, "pairs": PairRenderer}
+_RENDERERS = {one.kind: one for one in (Renderer, DemonstrationRenderer, PairRenderer, PreferenceRenderer)}
 
 
 @dataclass(frozen=True)
@@ -120,7 +121,8 @@ def _training_stream(data: Dataset, items: Ints, config: DataConfig, seed: int) 
     dropped = [one for one in report.overlong if config.overlong == "drop" or data.prompt(one, report.skipped) is None]
     dropped = [item for item in dropped if item not in data.unusable]
     report.skipped.report(len(measured), None if exact else len(items))
-    _report_overlong(data, report.overlong, dropped, report.skipped, len(measured), len(items))
+    overlong = [item for item in report.overlong if item not in data.unusable]
+    _report_overlong(data, overlong, dropped, report.skipped, len(measured), len(items))
     # Unusable rows keep their place in the order and are passed over, so whether one is usable moves no other.
     size = round(len(items) * (1 - (len(dropped) + report.skipped.count) / len(measured)))
     if exact:

@@ -1,5 +1,6 @@
 """From an example to a prompt: system prompt, chat template, prefill, token ids and the length limit."""
 
+import copy
 import logging
 import re
 from collections.abc import Sequence
@@ -49,6 +50,12 @@ class Renderer:
         self.limit: int = getattr(config, self.limit_key)
         self.notes: set[str] = set()  # about the rows just rendered, for the caller to report with their place
         self.chat = Chat(tokenizer, self.notes.add)
+
+    def with_config(self, config: DataConfig) -> "Renderer":
+        """For a source with settings of its own. Notes and what is known of the chat template stay shared."""
+        other = copy.copy(self)
+        other._config, other.limit = config, getattr(config, self.limit_key)
+        return other
 
     def without_needless_history(self, example: Example) -> Example:
         """Drops the earlier turns that the messages hold already, or that have no place in plain text."""

@@ -39,6 +39,8 @@ def shown(prompt: Prompt, number: int, kind: Kind, tokenizer: Tokenizer) -> Iter
             text = "".join(stretch.text for stretch in stretches)
             start = len(prompt.text) - len(prompt.prefill)
             stretches = [Stretch(text[:start], False), Stretch(text[start:], True)]
+        elif kind == "preferences":
+            title += ", rejected" if answer.is_rejected else ", chosen"
         elif len(prompt.answers) > 1:
             title += f", sequence {place + 1} of {len(prompt.answers)}"
         tokens = len(prompt.token_ids) + len(answer.token_ids)

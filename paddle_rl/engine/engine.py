@@ -16,7 +16,7 @@ from paddle_rl.engine.states import StatePool, state_slots
 from paddle_rl.engine.stopping import Detokenizer, take_finished
 from paddle_rl.models.decoder import Decoder
 from paddle_rl.models.parts import MixtureOfExperts
-from paddle_rl.records import Completion
+from paddle_rl.records import Completion, Ints
 from paddle_rl.tensors import to_tensor
 
 logger = logging.getLogger(__name__)
@@ -67,6 +67,13 @@ class Engine:
     def add(self, request: Request) -> None:
         self._scheduler.add(request)
         self._has_new_requests = True
+
+    def cancel(self, request: Request) -> None:
+        """It gets no completion, and its place and blocks are free at once."""
+        self._scheduler.cancel(request)
+
+    def responses(self) -> dict[Request, Ints]:
+        return self._scheduler.responses()
 
     def end_episode(self, episode: tuple[int, ...]) -> None:
         """Its blocks have been kept for its next turn, unless the cache ran out."""

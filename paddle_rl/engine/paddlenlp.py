@@ -13,7 +13,7 @@ from paddle_rl.engine.sampler import draw_tokens
 from paddle_rl.engine.scheduler import Request, Scheduler
 from paddle_rl.engine.stopping import Detokenizer, take_finished
 from paddle_rl.errors import UserError
-from paddle_rl.records import Completion
+from paddle_rl.records import Completion, Ints
 from paddle_rl.tensors import to_tensor
 
 logger = logging.getLogger(__name__)
@@ -50,6 +50,17 @@ class PaddleNLPEngine:
                 "Lower data.max_prompt_tokens or rollout.max_new_tokens."
             )
         self._waiting.setdefault(len(request.token_ids) + len(request.response), []).append(request)
+
+    def cancel(self, request: Request) -> None:
+        others = {length: [one for one in own if one is not request] for length, own in self._waiting.items()}
+        self._waiting = {length: own for length, own in others.items() if own}
+        if self._wave:
+            self._wave.cancel(request)
+            if self._wave.idle:
+                self._wave, self._cache = None, None
+
+    def responses(self) -> dict[Request, Ints]:
+        return self._wave.responses() if self._wave else {}
 
     def end_episode(self, episode: tuple[int, ...]) -> None:
         """Nothing is kept between turns."""

@@ -123,6 +123,20 @@ class Scheduler:
         self._waiting.append(Sequence(request, tokens, np.zeros(len(request.response), np.float32), request.routes))
         self._longest = max(self._longest, len(request.token_ids) + request.longest_response)
 
+    def cancel(self, request: Request) -> None:
+        if self._waiting and self._waiting[0].request is request and self.open_prompt is not None:
+            self._close_prompt()  # it was kept for this one, and the next may have another prompt
+        self._waiting = deque(sequence for sequence in self._waiting if sequence.request is not request)
+        for slot in [slot for slot, sequence in self._occupants.items() if sequence.request is request]:
+            self.remove(slot)
+
+    def responses(self) -> dict[Request, Ints]:
+        """Those of the running sequences so far, as views that the next step changes."""
+        return {
+            sequence.request: self.tokens[slot, self.prompt_lengths[slot] : self.lengths[slot]]
+            for slot, sequence in self._occupants.items()
+        }
+
     @property
     def kept_blocks(self) -> int:
         return len({block for blocks in self._kept.values() for block in blocks})

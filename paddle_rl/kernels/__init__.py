@@ -1,6 +1,7 @@
 """Attention, experts, the delta rule, the log-probability head, norms: the only arithmetic that differs by device."""
 
 from paddle_rl.kernels.cache import CacheShape, KVCache, PagedBatch
+from paddle_rl.kernels.divergence import Divergence, token_divergences
 from paddle_rl.kernels.experts import Dispatch, grouped_linear
 from paddle_rl.kernels.head import VocabularySlice, token_logprobs
 from paddle_rl.kernels.operators import (
@@ -46,6 +47,7 @@ __all__ = [
     "DeltaInputs",
     "Dense",
     "Dispatch",
+    "Divergence",
     "Groups",
     "KVCache",
     "ModelShape",
@@ -85,5 +87,6 @@ __all__ = [
     "split_and_rotate",
     "sum_of_squares",
     "swiglu",
+    "token_divergences",
     "token_logprobs",
 ]

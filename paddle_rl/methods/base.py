@@ -10,6 +10,7 @@ from paddle_rl.monitoring import Monitor
 from paddle_rl.parallel.phases import Phases
 from paddle_rl.parallel.sides import Sides
 from paddle_rl.parallel.stopping import Signals
+from paddle_rl.parallel.world import World
 from paddle_rl.records import Prompt
 from paddle_rl.rollout.buffer import Buffer
 from paddle_rl.training.inputs import Inputs
@@ -22,6 +23,7 @@ class RequiredRoles:
 
     reference: bool = False
     critic: bool = False
+    teacher: bool = False
 
 
 @dataclass(frozen=True)
@@ -48,6 +50,10 @@ class Method:
     @staticmethod
     def required_roles(config: Config) -> RequiredRoles:
         return RequiredRoles()
+
+    @staticmethod
+    def check_servers(inputs: Inputs, world: World) -> None:
+        """On one rank, before any model is loaded: raise UserError if a server of the method's own does not work."""
 
     def step(self, step: int) -> dict[str, float]:
         return {}

@@ -33,8 +33,9 @@ class Evaluation(Generating):
         write_json(self.folder / "summary.json", summary)
         for name, figures in self._sets.items():
             logger.info("%s: %s", name, _in_words(figures))
-            for level, own in figures.get("level", {}).items():
-                logger.info("  level %s: %s", level, _in_words(own))
+            for kind in "source", "level":
+                for part, own in figures.get(kind, {}).items():
+                    logger.info("  %s %s: %s", kind, part, _in_words(own))
         logger.info("Responses are in %s, and figures in %s", self.folder / "eval", self.folder / "summary.json")
 
 
@@ -45,6 +46,9 @@ def _nested(metrics: Mapping[str, float], prefix: str) -> dict[str, Any]:
         if name.startswith("level/"):
             level, _, figure = name.removeprefix("level/").rpartition("/")
             figures.setdefault("level", {}).setdefault(level, {})[figure] = value
+        elif name.startswith("source/"):
+            _, source, figure = name.split("/", 2)
+            figures.setdefault("source", {}).setdefault(source, {})[figure] = value
         else:
             figures[name] = value
     return figures

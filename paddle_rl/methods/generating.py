@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from paddle_rl.methods.base import Method, MethodContext, evaluation_prefix
-from paddle_rl.methods.metrics import agent_metrics, evaluation_metrics, length_metrics, score_metrics
+from paddle_rl.methods.metrics import evaluation_metrics, step_metrics
 from paddle_rl.parallel.stopping import agreeing
 from paddle_rl.records import EpisodeSummary, Prompt
 from paddle_rl.rollout.exchange import EpisodeExchange
@@ -33,17 +33,23 @@ class Generating(Method):
         with agreeing(self.world):
             if self.monitor:
                 self.monitor.record_samples(step, logged)
-            return score_metrics(drawn, "reward") | length_metrics(drawn, "response") | agent_metrics(drawn, "agent")
+            return step_metrics(drawn)
 
     def evaluate(self, step: int, name: str, prompts: Sequence[Prompt]) -> dict[str, float]:
         config, exchange = self.config.evaluation, EpisodeExchange(self.world)
         episodes = self.generation.evaluate(step, name).into(exchange)
         recorded = exchange.fetch(episodes, [0])
         pass_at = sorted({*config.pass_at, config.samples}) if config.samples else []
+        prefix = evaluation_prefix(name)
+        further = {f"{prefix}/{key}": value for key, value in self.further_figures(episodes, exchange).items()}
         with agreeing(self.world):
             if self.monitor:
                 self.monitor.record_evaluation(step, name, recorded)
-            return evaluation_metrics(episodes, evaluation_prefix(name), pass_at)
+            return evaluation_metrics(episodes, prefix, pass_at) | further
+
+    def further_figures(self, episodes: Sequence[EpisodeSummary], exchange: EpisodeExchange) -> dict[str, float]:
+        """Collective. What else the method measures on held-out episodes."""
+        return {}
 
     def close(self) -> None:
         self.generation.close()

@@ -13,13 +13,26 @@ from paddle_rl.rewards import summarise
 _Z = NormalDist().inv_cdf(0.975)
 
 
+def step_metrics(episodes: Sequence[EpisodeSummary]) -> dict[str, float]:
+    metrics = (
+        score_metrics(episodes, "reward") | length_metrics(episodes, "response") | agent_metrics(episodes, "agent")
+    )
+    for name, own in _sources(episodes, "response").items():
+        metrics |= length_metrics(own, name)
+    for name, own in _sources(episodes, "agent").items():
+        metrics |= agent_metrics(own, name)
+    return metrics
+
+
 def score_metrics(episodes: Sequence[EpisodeSummary], prefix: str) -> dict[str, float]:
-    """Overall and by level."""
+    """Overall, by level and by source."""
     metrics = summarise([episode.score for episode in episodes], prefix)
     for name, own in _levels(episodes, prefix).items():
         figures = summarise([episode.score for episode in own], name)
         metrics |= {key: figures[key] for key in (f"{name}/accuracy", f"{name}/mean") if key in figures}
         metrics[f"{name}/count"] = len(own)
+    for name, own in _sources(episodes, prefix).items():
+        metrics |= summarise([episode.score for episode in own], name) | {f"{name}/count": len(own)}
     return metrics
 
 
@@ -68,7 +81,7 @@ def prompt_metrics(drawn: Sequence[EpisodeSummary], trained: Sequence[EpisodeSum
 def evaluation_metrics(episodes: Sequence[EpisodeSummary], prefix: str, pass_at: Iterable[int]) -> dict[str, float]:
     """Counts are of prompts here, and so is the interval: a prompt's responses are not independent."""
     metrics = score_metrics(episodes, prefix) | agent_metrics(episodes, f"{prefix}/agent")
-    for name, own in {prefix: episodes, **_levels(episodes, prefix)}.items():
+    for name, own in {prefix: episodes, **_levels(episodes, prefix), **_sources(episodes, prefix)}.items():
         verdicts = defaultdict(list)
         for episode in own:
             if episode.score.value is not None and episode.score.correct is not None:
@@ -95,6 +108,14 @@ def accuracy_interval(accuracy: float, count: int, prefix: str) -> dict[str, flo
 def _pass_at(k: int, samples: int, right: int) -> float:
     """The chance that k of the samples, drawn without replacement, hold a right one."""
     return 1 - math.comb(samples - right, k) / math.comb(samples, k)
+
+
+def _sources(episodes: Sequence[EpisodeSummary], prefix: str) -> dict[str, list[EpisodeSummary]]:
+    sources = defaultdict(list)
+    for episode in episodes:
+        if episode.prompt.source.name is not None:
+            sources[f"{prefix}/source/{episode.prompt.source.name}"].append(episode)
+    return dict(sorted(sources.items()))
 
 
 def _levels(episodes: Sequence[EpisodeSummary], prefix: str) -> dict[str, list[EpisodeSummary]]:

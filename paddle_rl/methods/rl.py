@@ -51,16 +51,22 @@ class ReinforcementLearning(Generating):
         metrics = self.record_samples(step, drawn, exchange) | dict(own_round.metrics) | staleness_metrics(drawn, step)
 
         episodes = algorithm.trainable([drawn[place] for place in own_round.kept])
-        self._add_reference_and_values(episodes, exchange)
+        self.add_outputs(episodes, exchange)
         weighed = self._weigh(episodes, exchange, step)
         metrics |= weighed.metrics | prompt_metrics(drawn, weighed.episodes)
-        if not drawn:  # no group has ended, which says nothing of their signal
+        if not any(episode.score.is_rewarded for episode in drawn):  # which says nothing of the groups' signal
             del metrics["reward/signal_groups"]
 
         update = Update(self.config, self.roles, algorithm, exchange, self.phases, step, self.inputs.steps)
-        return metrics | update.run(weighed.episodes, drawn)
+        return metrics | self.learn(update, weighed.episodes, drawn)
 
-    def _add_reference_and_values(self, episodes: Sequence[EpisodeSummary], exchange: EpisodeExchange) -> None:
+    def learn(
+        self, update: Update, episodes: Sequence[EpisodeSummary], drawn: Sequence[EpisodeSummary]
+    ) -> dict[str, float]:
+        return update.run(episodes, drawn)
+
+    def add_outputs(self, episodes: Sequence[EpisodeSummary], exchange: EpisodeExchange) -> None:
+        """Collective. Attach what the other roles say of the episodes' tokens."""
         reference, critic, temperature = self.roles.reference, self.roles.critic, self.config.rollout.temperature
         if reference:
             with self.phases("reference"):

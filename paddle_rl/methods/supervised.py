@@ -29,6 +29,9 @@ class Supervised(Method, ABC):
     def count(self, examples: Sequence[Prompt]) -> int:
         """What the summed loss of these examples is divided by."""
 
+    def begin_batch(self, examples: Sequence[Prompt]) -> None:
+        """Sees all examples of a step or an evaluation before `sums` does, for a term with its own divisor."""
+
     @abstractmethod
     def sums(
         self, paths: Sequence[TokenPath], outputs: Outputs, reference_logprobs: Tensor | None
@@ -60,6 +63,7 @@ class Supervised(Method, ABC):
 
     def _own_items(self, examples: Sequence[Prompt]) -> list[Item]:
         """Those that this rank's replica runs. Every rank has drawn the same examples."""
+        self.begin_batch(examples)
         actor, items, sizes = self.roles.actor, [], []
         for group, example in enumerate(examples):
             shared = len(example.token_ids)

@@ -42,6 +42,9 @@ class OutputOptions:
     temperature: float = 1.0
     entropy: Entropy = "none"
     values: bool = False
+    hidden: bool = False
+    divergence: kernels.Divergence | None = None  # from a teacher, beside the log-probabilities
+    logprob_gradient: bool = True  # without it, the loss must come from the divergence alone
 
 
 @dataclass
@@ -51,6 +54,8 @@ class Outputs:
     logprobs: Tensor = None
     entropy: Tensor = None
     values: Tensor = None
+    divergence: Tensor = None
+    hidden: Tensor = None  # [targets, hidden] in the model's dtype: what the heads are given
 
 
 def shape_on_rank(architecture: Architecture, tensor: int) -> kernels.ModelShape:
@@ -166,17 +171,20 @@ class Decoder(nn.Layer):
         """The heads, on the last stage: `rows` of `hidden` predict `targets`."""
         split = TensorParallel(self.tensor_group, self.place.sequence_parallel)
         predicting = kernels.gather_rows(split.enter(hidden), rows)
-        outputs = Outputs()
+        outputs = Outputs(hidden=predicting if wanted.hidden else None)
         if wanted.values:
             assert self.value_head is not None
             outputs.values = self.value_head(predicting, split)
         if wanted.logprobs:
             temperature = wanted.temperature / self.architecture.scales.logits
-            result = self.vocabularies[self.output_key](predicting, split, targets, temperature, wanted.entropy)
-            if wanted.entropy == "none":
-                outputs.logprobs = result
-            else:
-                outputs.logprobs, outputs.entropy = result
+            result = self.vocabularies[self.output_key](
+                predicting, split, targets, temperature, wanted.entropy, wanted.divergence, wanted.logprob_gradient
+            )
+            outputs.logprobs, *others = result if isinstance(result, tuple) else [result]
+            if wanted.entropy != "none":
+                outputs.entropy = others[0]
+            if wanted.divergence:
+                outputs.divergence = others[-1]
         return outputs
 
     def hidden_states(

@@ -250,17 +250,23 @@ class VocabularyLayer(nn.Layer):
         targets: np.ndarray | None = None,
         temperature: float = 1.0,
         entropy: Entropy = "none",
-    ) -> Tensor | tuple[Tensor, Tensor]:
-        """Embeds token ids; given `targets`, turns hidden states into their log-probabilities (and entropies)."""
+        divergence: kernels.Divergence | None = None,
+        logprob_gradient: bool = True,
+    ) -> Tensor | tuple[Tensor, ...]:
+        """Embeds token ids. Given `targets`, turns hidden states into their log-probabilities.
+
+        If entropies or divergences are wanted, they follow those in a tuple.
+        """
         if targets is None:
             return self._embed(inputs, split)
         own = None
         if split.group is not None:
             own = kernels.VocabularySlice(self.tokens.start, len(self.tokens), split.group)
-        logprobs, entropies = kernels.token_logprobs(
-            inputs, self.weight, targets, temperature, vocabulary=own, entropy=entropy
-        )
-        return logprobs if entropies is None else (logprobs, entropies)
+        with paddle.set_grad_enabled(logprob_gradient and paddle.is_grad_enabled()):
+            results = kernels.token_logprobs(inputs, self.weight, targets, temperature, vocabulary=own, entropy=entropy)
+        divergences = divergence and kernels.token_divergences(inputs, self.weight, divergence, temperature, own)
+        wanted = tuple(result for result in (*results, divergences) if result is not None)
+        return wanted if len(wanted) > 1 else wanted[0]  # as sharding stage 3 would make it
 
     def _embed(self, token_ids: Ints, split: TensorParallel) -> Tensor:
         if split.group is None:

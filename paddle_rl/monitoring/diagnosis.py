@@ -7,10 +7,14 @@ from dataclasses import dataclass
 from statistics import fmean, pstdev
 from typing import NamedTuple
 
+from paddle_rl.monitoring.flatness import Flatness
+from paddle_rl.monitoring.trend import Trend
+
 Metrics = Mapping[str, float | None]
 
 CODE_CHANGED = "code/changed"  # in the row of the first step after a resume with other code
 _WINDOW = 5  # steps, so that one odd batch raises no alarm
+_FLAT_FROM = 50  # steps; a shorter run is judged when it ends
 _EVALUATED = re.compile(r"eval/([^/]+/)?accuracy")
 
 
@@ -46,6 +50,7 @@ class Diagnoser:
         self._first: dict[str, list[float]] = {}
         self._recent: dict[str, list[float]] = {}
         self._best: dict[str, _BestEvaluation] = {}
+        self._flatness, self._chosen = Flatness(), Trend()
 
     def examine(self, row: Metrics) -> list[Diagnosis]:
         """What is wrong as of this step."""
@@ -53,8 +58,29 @@ class Diagnoser:
             if (value := row.get(key)) is not None:
                 self._first[key] = [*self._first.get(key, []), value][:_WINDOW]
                 self._recent[key] = [*self._recent.get(key, []), value][-_WINDOW:]
+        self._flatness.add(row)
         found = [self._no_signal(row), self._cut_off(), self._entropy(), self._kl(), *self._overfitting(row)]
+        found += [self._falling_likelihood(row), self.flat() if self._flatness.steps >= _FLAT_FROM else None]
         return [diagnosis for diagnosis in found if diagnosis]
+
+    def flat(self) -> Diagnosis | None:
+        cause = self._flatness.finding()
+        return cause and Diagnosis(*cause)
+
+    def _falling_likelihood(self, row: Metrics) -> Diagnosis | None:
+        if (logprob := row.get("chosen_logprob")) is None:
+            return None
+        trend = self._chosen
+        trend.add(row.get("step") or 0, logprob)
+        if trend.count < 2 * _WINDOW or -trend.change < max(0.1, 4 * trend.noise):
+            return None
+        return Diagnosis(
+            "chosen falls",
+            f"The chosen answers keep getting less likely: by {-trend.change:.2f} nats a token in {trend.count} steps. "
+            "The margin then grows only because the rejected ones fall faster, and the model may write neither.",
+            "Set preference.likelihood_coef (try 0.2 to 1), lower optimizer.lr, or first train on the chosen answers "
+            "with method sft.",
+        )
 
     def _last(self, key: str, steps: int) -> list[float]:
         values = self._recent.get(key, [])
@@ -149,7 +175,7 @@ def _clear_drop(accuracy: float, count: float | None) -> float:
     return max(0.05, 2 * standard_error)
 
 
-def diagnose(rows: Sequence[Metrics]) -> list[tuple[int, int, Diagnosis]]:
+def diagnose(rows: Sequence[Metrics], *, has_ended: bool = False) -> list[tuple[int, int, Diagnosis]]:
     """Each kind of trouble in a run, with the first and the last step at which it was seen."""
     diagnoser = Diagnoser()
     first_steps: dict[str, int] = {}
@@ -159,4 +185,6 @@ def diagnose(rows: Sequence[Metrics]) -> list[tuple[int, int, Diagnosis]]:
         for diagnosis in diagnoser.examine(row):
             first_step = first_steps.setdefault(diagnosis.kind, step)
             found[diagnosis.kind] = first_step, step, diagnosis
+    if has_ended and (flat := diagnoser.flat()) and flat.kind not in found:
+        found[flat.kind] = step, step, flat
     return list(found.values())

@@ -19,6 +19,8 @@ _STEP_FIELDS = {
     "accuracy": "accuracy {:.1%}",
     "reward/mean": "reward {:.3f}",
     "reward/accuracy": "accuracy {:.1%}",
+    "margin": "margin {:.3g}",
+    "distill/kl": "KL to the teacher {:.3g}",
     "policy/kl": "KL {:.3g}",
     "response/length": "length {:.0f}",
     "agent/turns": "turns {:.1f}",
@@ -30,6 +32,7 @@ _EVALUATION_FIELDS = {
     "loss": "loss {:.4g}",
     "mean": "reward {:.3f}",
     "format_rate": "well-formed {:.1%}",
+    "teacher_logprob": "the teacher's log-probability {:.3g}",
     "length": "length {:.0f}",
 }
 _ANSWERS_SHOWN = 3
@@ -44,7 +47,7 @@ def _on_set(name: str | None) -> str:
 
 
 def evaluation_lines(row: Row) -> list[str]:
-    matches = (re.fullmatch(r"eval/(?:([^/]+)/)?(accuracy|mean|loss)", key) for key in row)
+    matches = (re.fullmatch(r"eval/(?:([^/]+)/)?(accuracy|mean|loss|teacher_logprob)", key) for key in row)
     lines = []
     for name in dict.fromkeys(match[1] for match in matches if match):
         prefix = f"eval/{name}/" if name else "eval/"
@@ -65,18 +68,20 @@ def before_and_after(output_dir: Path) -> list[str]:
         lines.append(f"Held-out answers{_on_set(name)}, before (step {first}) and after (step {last}):")
         stride = max(1, len(prompts) // _ANSWERS_SHOWN)
         for prompt in prompts[::stride][:_ANSWERS_SHOWN]:
-            lines.append(f"  {_excerpt(after[prompt]['question'])}")
+            lines.append(f"  {excerpt(after[prompt]['question'])}")
             lines += [f"    before {_answer(before[prompt])}", f"    after  {_answer(after[prompt])}"]
     return lines
 
 
 def _answer(row: Row) -> str:
+    if row.get("is_rewarded") is False:
+        return excerpt(row["response"])
     reward = "unscored" if row["reward"] is None else f"{row['reward']:.2f}"
     verdict = {True: "right", False: "wrong", None: reward}[row["correct"]]
-    return f"({verdict}) {_excerpt(row['response'])}"
+    return f"({verdict}) {excerpt(row['response'])}"
 
 
-def _excerpt(text: str) -> str:
+def excerpt(text: str) -> str:
     """One line, with both ends of a long text, since an answer comes last."""
     text = " ".join(text.split())
     return text if len(text) <= 200 else f"{text[:115]} ... {text[-80:]}"

@@ -52,6 +52,10 @@ def episode_row(step: int, episode: Episode) -> Row:
         "tokens": len(sample),
         "finish": sample.finish,
     }
+    if sample.prompt.source.name:
+        row["source"] = sample.prompt.source.name
+    if not score.is_rewarded:
+        row |= {"reward": None, "is_rewarded": False}
     content = sample.prompt.content
     asked = [content] if isinstance(content, str) else [one["content"] for one in content if one["role"] == "user"]
     row["question"] = asked[-1] if asked and asked[-1] else sample.prompt.text

@@ -9,6 +9,8 @@ from pathlib import Path
 from paddle_rl.config.logging import LoggingConfig
 from paddle_rl.errors import RunStopped
 from paddle_rl.monitoring import files
+from paddle_rl.monitoring.comparison import compare_steps
+from paddle_rl.monitoring.comparison_page import FIGURES, PAGE, write_comparisons
 from paddle_rl.monitoring.diagnosis import Diagnoser
 from paddle_rl.monitoring.display import Display, before_and_after, evaluation_lines
 from paddle_rl.monitoring.files import Row, StepFile
@@ -133,24 +135,34 @@ class Monitor:
             self._samples.sync()
 
     def finish(self) -> None:
-        """Closes a completed run with a few answers before and after, and the report."""
+        """Closes a completed run with a few answers before and after, the verdict on them, and the report."""
         self._display.stop()
         if lines := before_and_after(self._output_dir):
             logger.info("%s", "\n".join(lines))
+        if (flat := self._diagnoser.flat()) and flat.kind not in self._warned_at:
+            logger.warning("%s", flat)
         report = self._output_dir / "report.html"
         try:
+            self._compare_with_start()
             write_report([self._output_dir], report)
         except Exception as error:  # the model is trained, and that must not look like a failed run
             logger.warning("The report was not written: %s", error, exc_info=True)
         else:
             logger.info("Report: %s", report)
 
+    def _compare_with_start(self) -> None:
+        if comparisons := compare_steps(self._output_dir):
+            for comparison in comparisons:
+                logger.info("%s", "\n".join(comparison.lines()))
+            logger.info("Comparison: %s", write_comparisons(comparisons, self._output_dir))
+
     def _is_due(self, row: Row) -> bool:
         step = row["step"]
         return step % self._config.every == 0 or step == self._total_steps or any(k.startswith("eval/") for k in row)
 
     def _drop_stale_files(self) -> None:
-        (self._output_dir / "report.html").unlink(missing_ok=True)
+        for name in "report.html", PAGE, FIGURES:
+            (self._output_dir / name).unlink(missing_ok=True)
         for by_step in files.evaluation_files(self._output_dir).values():
             for step, file in by_step.items():
                 if self._resumed_step is None or step > self._resumed_step:

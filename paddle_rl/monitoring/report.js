@@ -130,6 +130,7 @@ function mainCharts() {
   const bySet = (name) => [`reward/${name}`, ...matching(new RegExp(`^eval/([^/]+/)?${name}$`))];
   const last = (key) => key.split("/").at(-1).replaceAll("_", " ");
   const levelOf = (key) => key.replace(/^.*?\/level\/(.*)\/\w+$/, "level $1");
+  const sourceOf = (key) => key.split("/")[2];
   const levelled = [...new Set(matching(/\/level\/.*\/accuracy$/).map((key) => key.split("/level/")[0]))];
   return [
     chart("Reward", bySet("mean"), { label: setName }),
@@ -143,6 +144,11 @@ function mainCharts() {
         { format: percent, label: levelOf },
       ),
     ),
+    chart("Reward per source", matching(/^reward\/source\/[^/]+\/mean$/), { label: sourceOf }),
+    chart("Accuracy per source", matching(/^reward\/source\/[^/]+\/accuracy$/), { format: percent, label: sourceOf }),
+    chart("Log-probability, per token", ["chosen_logprob", "rejected_logprob"], { label: (key) => key.split("_")[0] }),
+    chart("Margin", ["margin", ...matching(/^eval\/([^/]+\/)?margin$/)], { label: setName }),
+    chart("Divergence from the teacher", ["distill/kl"], { label: () => "nats a token" }),
     chart("Curriculum mix", matching(/^curriculum\//), { format: percent, label: (key) => `level ${key.slice(11)}` }),
     chart("KL from the reference", ["policy/kl"], { label: () => "nats a token" }),
     chart("Entropy", ["policy/entropy"], { label: () => "nats a token" }),

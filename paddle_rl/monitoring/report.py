@@ -90,7 +90,7 @@ def _run_data(folder: Path) -> dict[str, Any]:
     except ValueError as error:
         raise UserError(f"{folder / 'run.json'} is damaged. Remove it.") from error
     findings = [("Data", diagnose_leak(name, count)) for name, count in about.get("leaked", {}).items()]
-    for first, last, diagnosis in diagnose(rows):
+    for first, last, diagnosis in diagnose(rows, has_ended=bool(rows) and rows[-1]["step"] == about.get("total_steps")):
         findings.append((f"Step {first}" if first == last else f"Steps {first}–{last}", diagnosis))
     code_changes = [row["step"] for row in rows if row.get(CODE_CHANGED)]
     findings += [(f"Step {step}", _NEW_CODE) for step in code_changes]
@@ -163,18 +163,18 @@ def _group(rows: list[Row]) -> Row:
     shown = ("step", "reward", "parts", "correct", "tokens", "finish", "ending", "error")
     return {
         **{key: rows[0].get(key) for key in ("step", "level")},
-        **{key: _clipped(rows[0].get(key)) for key in ("prompt", "question", "label")},
+        **{key: clipped(rows[0].get(key)) for key in ("prompt", "question", "label")},
         "responses": [{**_said(row), **{key: row.get(key) for key in shown}} for row in rows],
     }
 
 
 def _said(row: Row) -> Row:
     if "messages" not in row:
-        return {"text": _clipped(row.get("response"))}
-    return {"speeches": [one._replace(text=_clipped(one.text) or "")._asdict() for one in speeches(row)]}
+        return {"text": clipped(row.get("response"))}
+    return {"speeches": [one._replace(text=clipped(one.text) or "")._asdict() for one in speeches(row)]}
 
 
-def _clipped(text: str | None) -> str | None:
+def clipped(text: str | None) -> str | None:
     if text is None or len(text) <= _TEXT_CHARACTERS:
         return text
     half = _TEXT_CHARACTERS // 2

@@ -25,6 +25,7 @@ REMEDIES = {
     "eval": _SMALLER_PASS,
     "reward": _SMALLER_PASS,
     "reference": _SMALLER_PASS,
+    "teacher": f"{_SMALLER_PASS} or set teacher.quantization",
     "values": _SMALLER_PASS,
     "old_policy": _SMALLER_PASS,
     "update": f"{_SMALLER_PASS} or set actor.recompute=true",

@@ -1,4 +1,4 @@
-"""A language model rates each reply against a rubric."""
+"""A language model rates each reply against a rubric, or as the user's own prompt asks."""
 
 import json
 import logging
@@ -13,6 +13,7 @@ from paddle_rl.records import Verdict
 from paddle_rl.rewards.base import Attempt, Reward, each, is_finite_number
 from paddle_rl.rewards.http import BadReply, JsonClient
 from paddle_rl.rewards.judgement import message_text, read_ratings
+from paddle_rl.rewards.own_rating import Scale, fill_prompt
 
 logger = logging.getLogger(__name__)
 
@@ -41,12 +42,15 @@ Reply with one JSON object and nothing else. It has a key for each criterion, wh
 class JudgeReward(Reward):
     def __init__(self, config: JudgeRewardConfig, key: str, log_file: Path | None) -> None:
         self._config, self._log_file = config, log_file
-        self._rubric = SYNTHESIS_RUBRIC if isinstance(config.rubric, str) else config.rubric
+        self._rubric = SYNTHESIS_RUBRIC if isinstance(config.rubric, str) else config.rubric or {}
+        self._scale = Scale(config)
         self._client = JsonClient(config, [_completions_url(url) for url in config.urls], key)
 
     def check_row(self, attempt: Attempt) -> None:
         if self._config.show_label:
             attempt.required_label()
+        if self._config.prompt:
+            fill_prompt(self._config.prompt, attempt)
 
     async def probe(self, attempts: Sequence[Attempt]) -> None:
         await self._client.probe(self._body(attempts[0]), partial(self._read, attempts[0], {}))
@@ -58,21 +62,23 @@ class JudgeReward(Reward):
         return await self._client.post(self._body(attempt), partial(self._read, attempt, {}))
 
     def _body(self, attempt: Attempt) -> dict[str, Any]:
+        body = {"model": self._config.model, **self._question(attempt), "temperature": 0, **self._config.request}
+        return {name: value for name, value in body.items() if value is not None}
+
+    def _question(self, attempt: Attempt) -> dict[str, Any]:
+        if self._config.prompt:
+            return {"messages": [{"role": "user", "content": fill_prompt(self._config.prompt, attempt)}]}
         criteria = "\n".join(f"- {name}: {question}" for name, question in self._rubric.items())
         material = {"task": attempt.asked, "response": attempt.reply}
         if self._config.show_label:
             material["reference_answer"] = attempt.required_label()
-        body = {
-            "model": self._config.model,
+        return {
             "messages": [
                 {"role": "system", "content": _INSTRUCTIONS.format(scale=self._config.scale, criteria=criteria)},
                 {"role": "user", "content": json.dumps(material, ensure_ascii=False, default=str)},
             ],
-            "temperature": 0,
             "response_format": {"type": "json_object"},
-            **self._config.request,
         }
-        return {name: value for name, value in body.items() if value is not None}
 
     def _read(self, attempt: Attempt, spent: dict[str, float], status: int, reply: dict[str, Any]) -> Verdict:
         """The verdict in a judge's reply. `spent` adds up the tokens of all tries for this attempt."""
@@ -86,15 +92,21 @@ class JudgeReward(Reward):
         entry = {"prompt": attempt.asked, "response": attempt.reply, **tokens}
         try:
             entry["judgement"] = judgement = message_text(reply)
-            ratings = read_ratings(judgement, self._rubric, self._config.scale, attempt.reply)
+            ratings, value = self._rated(judgement, attempt.reply)
         except BadReply as error:
             self._log({**entry, "error": str(error)})
             raise
-        value = (sum(ratings.values()) - self._config.scale * len(ratings)) / len(ratings)
-        if self._config.bonus_at is not None and value >= self._config.bonus_at:
-            value = self._config.bonus
         self._log({**entry, "ratings": ratings, "reward": value})
         return Verdict(value, metrics={**ratings, **spent})
+
+    def _rated(self, judgement: str, judged: str) -> tuple[dict[str, float], float]:
+        """The ratings of a rubric's criteria, and the reward."""
+        config = self._config
+        if config.prompt or not isinstance(config.scale, int):
+            return {}, self._scale.read(judgement, judged)
+        ratings = read_ratings(judgement, self._rubric, config.scale, judged)
+        value = (sum(ratings.values()) - config.scale * len(ratings)) / len(ratings)
+        return ratings, config.bonus if config.bonus_at is not None and value >= config.bonus_at else value
 
     def _log(self, entry: dict[str, Any]) -> None:
         if self._log_file is None:

@@ -28,16 +28,22 @@ class RewardSet:
     """The rewards of one config. A reward model is run by whoever holds its weights, unless put into `rewards`."""
 
     def __init__(
-        self, configs: Sequence[RewardConfig], log_dir: Path | None = None, *, agent_rewards: bool = False
+        self,
+        configs: Sequence[RewardConfig],
+        log_dir: Path | None = None,
+        *,
+        agent_rewards: bool = False,
+        optional: bool = False,
+        key: str = "rewards",
     ) -> None:
-        """`agent_rewards` says that episodes may bring a reward of their own, so none of these needs to apply."""
-        self._agent_rewards = agent_rewards
+        """None of these needs to apply if episodes may bring `agent_rewards`, or if any reward is `optional`."""
+        self._one_must_apply, self._optional = not (agent_rewards or optional), optional
         self.configs = dict(zip(reward_names(configs), configs, strict=True))
         self.rewards: dict[str, Reward] = {}
         for index, (name, config) in enumerate(self.configs.items()):
             if not isinstance(config, ModelRewardConfig):
                 log_file = log_dir / f"judgements-{name}.jsonl" if log_dir else None
-                self.rewards[name] = build_reward(config, f"rewards.{index}", log_file)
+                self.rewards[name] = build_reward(config, f"{key}.{index}", log_file)
         self.coverage = RewardCoverage(self.configs)
         self._gates = {name for name, one in self.configs.items() if isinstance(one, FormatRewardConfig) and one.gate}
 
@@ -45,7 +51,7 @@ class RewardSet:
         """Why no response to this row could be scored, if that is so."""
         names = [name for name, config in self.configs.items() if applies(config, attempt)]
         self.coverage.see(attempt, names)
-        if not names and not self._agent_rewards:
+        if not names and self._one_must_apply:
             columns = dict.fromkeys(column for config in self.configs.values() for column in config.only)
             return f"{NOTHING_APPLIES}. Check each reward's 'only' against its {', '.join(map(repr, columns))}."
         for name in names:
@@ -78,7 +84,7 @@ class RewardSet:
             except (UserError, CallFailed) as error:
                 raise UserError(f"Reward '{name}': {error}") from error
         any_applies = any(applies(config, one) for config in self.configs.values() for one in attempts)
-        if attempts and not any_applies and not self._agent_rewards:
+        if attempts and not any_applies and self._one_must_apply:
             raise UserError("No reward applies to the first rows of the data. Check each reward's 'only'.")
 
     async def try_function(self, name: str, groups: Sequence[Sequence[Attempt]]) -> None:
@@ -145,11 +151,12 @@ class RewardSet:
             for key, cell in verdict.metrics.items():
                 metrics[f"{name}/{key}"] = cell
         if not parts:
-            return unscored(NOTHING_APPLIES)
+            return Score(0.0, 0.0, is_rewarded=False) if self._optional else unscored(NOTHING_APPLIES)
         if gated:  # the other rewards can only lower the score
             terms = [min(term, 0.0) for term in terms]
         value = math.fsum(terms)
-        return Score(value, value, parts=parts, correct=correct, well_formed=well_formed, metrics=metrics)
+        weights = {name: one.weight for name, one in self.configs.items() if name in parts and one.weight != 1}
+        return Score(value, value, None, parts, correct, well_formed, metrics, weights)
 
     async def close(self) -> None:
         for reward in self.rewards.values():

@@ -12,7 +12,7 @@ def summarise(scores: Sequence[Score], prefix: str) -> dict[str, float]:
     """Each mean is over the scored samples that have the figure. A key without data is left out."""
     figures: dict[str, list[float]] = defaultdict(list)
     for score in scores:
-        if score.value is None:
+        if score.value is None or not score.is_rewarded:
             continue
         figures["mean"].append(score.value)
         for key, flag in ("accuracy", score.correct), ("format_rate", score.well_formed):

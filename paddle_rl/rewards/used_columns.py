@@ -3,7 +3,8 @@
 import inspect
 from collections.abc import Sequence
 
-from paddle_rl.config.rewards import PythonRewardConfig, RewardConfig, ServerRewardConfig
+from paddle_rl.config.rewards import JudgeRewardConfig, PythonRewardConfig, RewardConfig, ServerRewardConfig
+from paddle_rl.data.template import spaced_fields, template_fields
 from paddle_rl.rewards.code import layouts
 from paddle_rl.text.substrings import before_first
 from paddle_rl.user_code import load_object
@@ -23,6 +24,8 @@ def reads_column(rewards: Sequence[RewardConfig], name: str) -> bool:
         read += [*reward.only, *_OF_RULES.get(reward.type, ())]
         if isinstance(reward, ServerRewardConfig):
             read += reward.columns
+        if isinstance(reward, JudgeRewardConfig) and reward.prompt:
+            read += [*template_fields(reward.prompt), *spaced_fields(reward.prompt)]
         if isinstance(reward, PythonRewardConfig):
             spec = reward.function
             function = load_object(spec, key="function") if isinstance(spec, str) else spec

@@ -162,7 +162,7 @@ class Rollout:
         """Collective. Add the reward models' scores, and announce the episodes. `prompts` has each group's."""
         samples, verdicts = judged
         with self._phases("reward"):
-            model_scores = {name: self._models.model_scores(one, samples) for name, one in scorer.model_rewards.items()}
+            model_scores = scorer.model_scores(samples, self._models.model_scores)
             scores = scorer.combine(samples, verdicts, model_scores, training=training)
             own = [Episode(sample, score) for sample, score in zip(samples, scores, strict=True)]
             summaries = exchange.announce(own, prompts)

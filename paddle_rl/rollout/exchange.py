@@ -8,7 +8,10 @@ from paddle_rl.parallel.world import World
 from paddle_rl.records import Episode, EpisodeSummary, Prompt, Sample
 from paddle_rl.rollout.encoding import sample_arrays, sample_from, summary_fields, summary_from
 
-_ATTACHED = ("old_logprobs", "reference_logprobs", "values", "advantages", "returns")
+_ATTACHED = (
+    *("old_logprobs", "reference_logprobs", "values", "advantages", "returns"),
+    *("teacher_logprobs", "teacher_top_ids", "teacher_top_logprobs", "teacher_hidden"),
+)
 
 
 class EpisodeExchange:

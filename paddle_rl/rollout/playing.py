@@ -88,6 +88,8 @@ class Episodes:
         """Let the episodes of earlier rounds go on. Here there are none."""
 
     def _policy(self, request: GroupRequest, index: int, sampling: Sampling) -> Policy:
+        if limit := request.prompt.source.max_new_tokens:
+            sampling = replace(sampling, max_new_tokens=limit)
         return Policy(self, sampling, request.key, request.group if request.place is None else request.place, index)
 
     def _launch(self, group: Group, policy: Policy) -> None:

@@ -10,6 +10,7 @@ from paddle_rl.config.pipeline import Pipeline
 from paddle_rl.config.schema import Config
 from paddle_rl.device import Device
 from paddle_rl.errors import UserError
+from paddle_rl.methods import method_class
 from paddle_rl.models.paddlenlp.folder import PaddleNLPSpec
 from paddle_rl.monitoring import check_loggers
 from paddle_rl.parallel.layout import Layout
@@ -105,6 +106,7 @@ class ConfigChecker:
         with Inputs(config) as inputs:
             if self._world.rank == 0:
                 inputs.probe()
+                method_class(config).check_servers(inputs, self._world)
                 _try_functions(inputs)
             prompts: Sequence[Prompt]
             if inputs.steps:

@@ -30,6 +30,8 @@ _CONTENTS = (
     "metrics.jsonl",
     "samples.jsonl",
     "report.html",
+    "comparison.html",
+    "comparison.json",
     "run.json",
     "selected.jsonl",
     "summary.json",

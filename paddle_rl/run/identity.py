@@ -7,7 +7,7 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 from paddle_rl.config.agent import AgentConfig, McpConfig, OpenEnvConfig, PythonToolConfig
-from paddle_rl.config.data import data_identity
+from paddle_rl.config.data import Source, data_identity
 from paddle_rl.config.methods import METHODS
 from paddle_rl.config.rewards import ModelRewardConfig, RewardConfig, qualified_name, reward_identity
 from paddle_rl.config.schema import Config
@@ -25,7 +25,7 @@ from paddle_rl.weights.checkpoint import Checkpoint
 from paddle_rl.weights.settings_file import Settings
 
 _FREE_FORM = ("only.", "arguments.", "rubric.", "request.")  # compared whole, since their keys are the user's
-_NAMES_CODE = re.compile(r"rewards\.\d+\.function|algorithm\.(estimator|loss)")
+_NAMES_CODE = re.compile(r"(data\.train\.\d+\.)?rewards\.\d+\.function|algorithm\.(estimator|loss)")
 _ROPE_KEYS = (*ROPE_KEYS["llama3"], *ROPE_KEYS["yarn"])
 _STANDARD_KEYS = {*NativeModel.model_fields, *LLAMA_DEFAULTS, "sliding_window"}  # any others are a family's own
 # Of a model in PaddleNLP's own class, every other setting may shape the computation.
@@ -42,6 +42,9 @@ def run_identity(config: Config, plan: ModelPlan, tokenizer: Tokenizer, prompts:
         "method": config.method,
         "seed": config.seed,
         "selection": settings["selection"],
+        "preference": {key: value for key, value in settings["preference"].items() if not key.endswith("_coef")},
+        "distill": {key: value for key, value in settings["distill"].items() if key != "coef"},
+        "teacher is a server": config.teacher.url is not None,
         "train.batch_size": config.train.batch_size,
         "algorithm": {key: value for key, value in settings["algorithm"].items() if not key.endswith("_coef")},
         "tokenizer": {key: value for key, value in settings["tokenizer"].items() if key not in places},
@@ -54,11 +57,13 @@ def run_identity(config: Config, plan: ModelPlan, tokenizer: Tokenizer, prompts:
         "train.best": f"{config.train.best.mode} {config.train.best.metric}" if config.train.best else None,
     }
     contents: dict[str, Any] = _tokenizer_identity(tokenizer)
-    for role in filter(None, (plan.actor, plan.reference, plan.critic)):
+    for role in filter(None, (plan.actor, plan.reference, plan.critic, plan.teacher)):
         identity[role.name] = {"path": f"weights {role.fingerprint}", "quantization": role.spec.quantization}
         contents[f"config.json of the {role.name}"] = _computation(role.folder)
-    for place, reward in enumerate(config.rewards):
-        contents |= _reward_model_contents(reward, plan, f"rewards.{place}")
+    for key, reward in config.training_rewards.items():
+        contents |= _reward_model_contents(reward, plan, key)
+    for place, source in enumerate(config.data.train):
+        identity[f"data.train.{place}"] = _source_identity(source, plan)
     if config.train.best:  # its score can be compared only with those of the same evaluation
         identity["evaluation for train.best"] = _evaluation_digest(config, plan, prompts)
         for place, reward in enumerate(config.eval_rewards or []):
@@ -151,6 +156,17 @@ def _agent_identity(agent: AgentConfig | None) -> str:
     return ", ".join(parts)
 
 
+def _source_identity(source: Source, plan: ModelPlan) -> dict[str, Any]:
+    """What a source has of its own. Its template shows in the rows' content."""
+    rewards = source.rewards or []
+    return {
+        **source.model_dump(include={"system_prompt", "max_prompt_tokens", "max_example_tokens"}),
+        "number of rewards": len(rewards),
+        "rewards": [_reward_identity(reward, plan) for reward in rewards],
+        "agent": _agent_identity(source.agent),
+    }
+
+
 def _reward_model(reward: RewardConfig, plan: ModelPlan) -> RolePlan | None:
     return plan.reward_models.get(scorer_key(reward)) if isinstance(reward, ModelRewardConfig) else None
 
@@ -178,6 +194,8 @@ def _reward_model_contents(reward: RewardConfig, plan: ModelPlan, key: str) -> d
 def _evaluation_digest(config: Config, plan: ModelPlan, prompts: Prompts) -> str:
     sets = {name: [(one.text, one.label) for one in own] for name, own in prompts.eval.items()}
     rewards = [_reward_identity(reward, plan) for reward in config.eval_rewards or []]
+    sources = [source for own in config.data.eval.values() for source in own if source.changes_episodes]
+    rewards += [_source_identity(source, plan) | {"max_new_tokens": source.max_new_tokens} for source in sources]
     described = json.dumps([sets, rewards, config.evaluation.model_dump(mode="json")], sort_keys=True)
     return hashlib.sha256(described.encode()).hexdigest()[:12]
 

@@ -20,11 +20,11 @@ Code = str | Callable[..., Any]
 def own_code(config: Config) -> dict[str, Code]:
     """The user's functions, by their keys."""
     code: dict[str, Code] = {}
-    for key, reward in _rewards(config):
+    for key, reward in config.all_rewards.items():
         if isinstance(reward, PythonRewardConfig):
             code[f"{key}.function"] = reward.function
-    if config.agent:
-        code |= config.agent.own_code()
+    for key, agent in config.all_agents.items():
+        code |= {key.removesuffix("agent") + name: one for name, one in agent.own_code().items()}
     for part in "estimator", "loss":
         if ":" in getattr(config.algorithm, part):
             code[f"algorithm.{part}"] = getattr(config.algorithm, part)
@@ -68,29 +68,24 @@ def _protect(files: Iterable[tuple[str, Path]], folder: RunFolder, *, clears: bo
             )
 
 
-def _rewards(config: Config) -> Iterator[tuple[str, Any]]:
-    for section in "rewards", "eval_rewards":
-        for place, reward in enumerate(getattr(config, section) or []):
-            yield f"{section}.{place}", reward
-
-
 def _named_paths(config: Config) -> Iterator[tuple[str, str | None]]:
-    for name in "actor", "critic", "reference", "tokenizer":
+    for name in "actor", "critic", "reference", "teacher", "tokenizer":
         yield f"{name}.path", getattr(config, name).path
     for name, model in ("actor", config.actor), ("critic", config.critic):
         if model.lora:
             yield f"{name}.lora.path", model.lora.path
-    yield "tokenizer.chat_template", config.tokenizer.chat_template
+    if not config.tokenizer.has_inline_template:
+        yield "tokenizer.chat_template", config.tokenizer.chat_template
     if config.data.curriculum:
         yield "data.curriculum.measured", config.data.curriculum.measured
-    for key, reward in _rewards(config):
+    for key, reward in config.all_rewards.items():
         if isinstance(reward, ModelRewardConfig):
             yield f"{key}.path", reward.path
 
 
 def _reward_arguments(config: Config) -> Iterator[tuple[str, str]]:
     """The arguments of the user's reward functions that name a file or folder."""
-    for key, reward in _rewards(config):
+    for key, reward in config.all_rewards.items():
         if isinstance(reward, PythonRewardConfig):
             for name, value in reward.arguments.items():
                 if isinstance(value, str) and glob.glob(glob.escape(value)):

@@ -20,6 +20,7 @@ from paddle_rl.weights.rounding import BYTES_PER_ELEMENT
 GIB = 2**30
 PROCESS_BYTES = {"cpu": 0.4 * GIB, "accelerator": 1.5 * GIB}  # libraries, or a context and communication buffers
 HEAD_CHUNK_BYTES = {"cpu": 2**25, "accelerator": 2**30}
+DIVERGENCE_CHUNK_BYTES = {"cpu": 2**27, "accelerator": 2**31}
 GATHERED_BYTES = 2 * GIB  # the most of one layer's keys and values that an accelerator copies for a decoding step
 OFFLOAD_ORDER = ("frozen", "optimizer", "trained")  # from what costs the least time
 STAGE_COSTS = {1: 0.0, 2: 0.08, 3: 0.3}
@@ -107,6 +108,7 @@ class _PipelineStage:
             "reward": [] if config.parallel.rollout_ranks else list(plan.reward_models.values()),
             "reference": [plan.reference],
             "values": [plan.critic],
+            "teacher": [plan.teacher],
         }
         for phase, roles in scoring.items():
             needs = [with_role(role) + self._activations(role, backward=False) for role in roles if role]
@@ -117,7 +119,23 @@ class _PipelineStage:
             if "optimizer" in offload:
                 passing = max(passing, footprint.largest_state)
             phases["update"] = max(phases.get("update", 0.0), with_role(role) + footprint.gradients + passing)
+        if config.uses("distill") and config.distill.form != "sampled" and self.place.is_last_stage:
+            phases["update"] += self._divergence()
         return phases
+
+    def _divergence(self) -> float:
+        """Its chunks, the float32 gradient of the student's head, and what it needs of the teacher."""
+        student, teacher, work = self.plan.actor.spec.architecture, self.plan.teacher, self.work
+        own_tokens = student.vocab_size / self.place.tensor
+        size = DIVERGENCE_CHUNK_BYTES[work.device_class] + 4 * own_tokens * student.hidden_size
+        if teacher is None or self.config.distill.form != "full":
+            return size
+        rows = self._rows() + (own_tokens if "frozen" in self.config.parallel.offload else 0)
+        if work.device_class == "cpu":  # whose memory also holds the hidden states of the rank's other episodes
+            rollout = self.config.rollout
+            responses = rollout.prompts_per_step * rollout.samples_per_prompt
+            rows += responses * self.config.max_sampled_tokens / self.layout.replicas
+        return size + rows * teacher.spec.architecture.hidden_size * work.element
 
     def only_generating(self) -> dict[str, float]:
         """The phases of a rank that holds the actor's weights and the reward models, and nothing else."""
@@ -228,7 +246,7 @@ class _PipelineStage:
             gathered = min(GATHERED_BYTES, contexts * max(token_by_layer, default=0))
         logits = 3 * sequences * model.vocab_size * 4  # three float32 copies while sampling
         state_by_layer = [state.bytes for state in model.states(self.rollout_tensor)]
-        slots = state_slots(sequences, sequences if self.config.agent else 0)
+        slots = state_slots(sequences, sequences if self.config.all_agents else 0)
         states = slots * sum(state_by_layer) + 4 * sequences * max(state_by_layer, default=0)  # a step's copies of one
         return (rollout.kv_cache_tokens or tokens) * sum(token_by_layer) + gathered + logits + states
 

@@ -4,6 +4,7 @@ import logging
 from collections.abc import Iterator
 from dataclasses import replace
 
+from paddle_rl.config.distill import TeacherConfig
 from paddle_rl.config.models import ActorConfig, CriticConfig
 from paddle_rl.config.notices import idle_options
 from paddle_rl.config.rewards import ModelRewardConfig
@@ -34,9 +35,10 @@ def plan_models(config: Config, tokenizer: Tokenizer, *, weights: bool = True) -
         reference = _reading_actors_tokens(_plan_reference(config, actor, weights), actor, tokenizer)
     if required.critic and not shared_critic:
         critic = _reading_actors_tokens(_plan_critic(config.critic, actor, weights), actor, tokenizer)
-    rewards = [*config.rewards, *(config.eval_rewards or [])]
-    scorers = {scorer_key(one): one for one in rewards if isinstance(one, ModelRewardConfig)}
-    plan = ModelPlan(actor, reference, critic, {key: plan_reward_model(one, weights) for key, one in scorers.items()})
+    scorers = {scorer_key(one): one for one in config.all_rewards.values() if isinstance(one, ModelRewardConfig)}
+    reward_models = {key: plan_reward_model(one, weights) for key, one in scorers.items()}
+    teacher = _plan_teacher(config.teacher, actor, weights) if required.teacher else None
+    plan = ModelPlan(actor, reference, critic, reward_models, teacher)
     for role in plan.roles:
         if weights or role.folder.has_weights:
             role.starting_weights(config.seed).check()
@@ -56,6 +58,8 @@ def _plan_actor(config: Config, tokenizer: Tokenizer, weights: bool, *, value_he
         if isinstance(spec, PaddleNLPSpec):
             raise UserError(f"actor.path: a reward model must be of a native family ({', '.join(FAMILIES)}).")
         spec = replace(spec, lm_head=False, value_head=True, scores_sequences=True)
+    if config.uses("distill") and config.distill.form != "sampled" and isinstance(spec, PaddleNLPSpec):
+        raise UserError(f"distill.form: {config.distill.form} needs an actor of a native family. Set it to sampled.")
     if not config.rollout.routing_replay and spec.architecture.mixture is None:
         raise UserError(f"rollout.routing_replay has no effect: {actor.path} is not a native mixture. Remove it.")
     _require_added_tokens(actor, tokenizer)
@@ -74,6 +78,17 @@ def _plan_reference(config: Config, actor: RolePlan, weights: bool) -> RolePlan:
         return RolePlan("reference", path, revision, folder, spec)
     spec = replace(spec, lora=actor.spec.lora, frozen_layers=actor.spec.frozen_layers)
     return RolePlan("reference", path, revision, folder, spec, actor.adapter)
+
+
+def _plan_teacher(own: TeacherConfig, actor: RolePlan, weights: bool) -> RolePlan:
+    assert own.path is not None
+    folder = _open("teacher", own.path, own.revision, weights)
+    if isinstance(folder, PaddleNLPFolder):
+        raise UserError(f"teacher.path: {own.path} is not of a native family. Serve it, and set teacher.url.")
+    spec = folder.spec(trained=False, quantization=own.quantization)
+    return _with_vocabulary(
+        RolePlan("teacher", own.path, own.revision, folder, spec), actor.spec.architecture.vocab_size
+    )
 
 
 def _plan_critic(own: CriticConfig, actor: RolePlan, weights: bool) -> RolePlan:

@@ -186,6 +186,7 @@ def _check(inputs: Inputs, history: History, checkpoint: Checkpoint | None, worl
     if not ended_earlier and world.rank == 0:
         check_loggers(config.logging)
         inputs.probe()
+        method_class(config).check_servers(inputs, world)
         check_server(config, outline)
     if config.parallel.rollout_ranks or config.rollout.server:
         rollout_tensor = 1  # these ranks run no engine
@@ -329,7 +330,7 @@ def _check_models(config: Config, plan: ModelPlan, world: World) -> None:
     sources += [role.adapter.weights.where for role in plan.roles if role.adapter]
     for source in dict.fromkeys(sources):
         check_exported_model(source, world)
-    longest = config.data.max_prompt_tokens + config.max_episode_tokens
+    longest = max(one.data.max_prompt_tokens + one.max_episode_tokens for one in config.by_source.values())
     limit = plan.actor.spec.architecture.max_positions
     if config.generates and limit and longest > limit:
         logger.warning("Prompt and response may have %d tokens, but the model was made for %d.", longest, limit)

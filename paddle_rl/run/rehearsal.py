@@ -3,11 +3,13 @@
 import tempfile
 import time
 import zlib
+from contextlib import closing
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
+from paddle_rl.config.data import OF_EPISODES
 from paddle_rl.config.rewards import ModelRewardConfig, PythonRewardConfig
 from paddle_rl.config.schema import Config
 from paddle_rl.methods import MethodContext, method_class
@@ -35,27 +37,30 @@ def rehearse(config: Config, plan: ModelPlan, world: World, dtype: str, steps: i
         with phases("load"):
             placement = RoleContext(mesh, dtype, config.train.micro_batch_tokens)
             roles = Roles(config, random_plan, placement, None, Path(scratch))
-        method = method_class(config)(MethodContext(inputs, roles, phases, Path(scratch)))
-        for step in range(1, steps + 1):
-            start = time.perf_counter()
-            metrics = method.step(step)
-            measured.append(metrics | {"time/step": time.perf_counter() - start} | phases.take_metrics())
+        with closing(method_class(config)(MethodContext(inputs, roles, phases, Path(scratch)))) as method:
+            for step in range(1, steps + 1):
+                start = time.perf_counter()
+                metrics = method.step(step)
+                measured.append(metrics | {"time/step": time.perf_counter() - start} | phases.take_metrics())
     return measured
 
 
 def _rehearsal_config(config: Config, steps: int) -> Config:
     """The config with full-length responses and no warm-up of the critic. Of its rewards only models are kept."""
     if config.generates:
+        models = [one for one in config.training_rewards.values() if isinstance(one, ModelRewardConfig)]
         # Rewards that differ, or zero advantages would let the update skip its work.
         rewards = [
             PythonRewardConfig(function=_arbitrary),
-            *(one for one in config.rewards if isinstance(one, ModelRewardConfig)),
+            *(one.model_copy(update={"name": None}) for one in models),
         ]
         tokens = config.max_episode_tokens  # one reply stands in for an agent's turns, which random weights never take
         lengths = {"min_new_tokens": tokens, "max_new_tokens": tokens, "stop": []}
         # Every step is to do one step's work, which the first few of an asynchronous run do not.
         rollout = config.rollout.model_copy(update=lengths | {"staleness": 0, "partial_tokens": None})
-        config = config.model_copy(update={"rewards": rewards, "eval_rewards": None, "agent": None, "rollout": rollout})
+        data = config.data.with_sources(lambda source: source.model_copy(update=dict.fromkeys(OF_EPISODES)))
+        changes = {"rewards": rewards, "eval_rewards": None, "agent": None, "rollout": rollout, "data": data}
+        config = config.model_copy(update=changes)
     critic = config.critic.model_copy(update={"warmup_steps": 0})
     train = config.train.model_copy(update={"steps": steps, "epochs": None})
     return config.model_copy(update={"critic": critic, "train": train})
@@ -66,7 +71,8 @@ def _with_random_weights(plan: ModelPlan) -> ModelPlan:
     reference = _RandomRole(**vars(plan.reference)) if plan.reference else None
     critic = _RandomRole(**vars(plan.critic)) if plan.critic else None
     reward_models: dict[str, RolePlan] = {key: _RandomRole(**vars(role)) for key, role in plan.reward_models.items()}
-    return ModelPlan(actor, reference, critic, reward_models)
+    teacher = _RandomRole(**vars(plan.teacher)) if plan.teacher else None
+    return ModelPlan(actor, reference, critic, reward_models, teacher)
 
 
 def _arbitrary(completion_ids: list[list[int]], **_: Any) -> list[float]:

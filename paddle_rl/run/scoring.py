@@ -58,7 +58,9 @@ def _configs_with_rewards(config: Config | Pipeline, file: Path | None) -> list[
     if isinstance(config, Config):
         if not config.generates:
             raise UserError(f"method {config.method} has no rewards to try. 'paddle-rl show' prints its rows.")
-        if not config.rewards and not config.eval_rewards:
+        if not config.all_rewards and not config.is_rewarded:
+            raise UserError("There are no rewards to try. Add 'rewards' or 'eval_rewards'.")
+        if not config.all_rewards:
             raise UserError("The agent gives the only reward, and only by playing. Try it with method=eval.")
         return [("", config)]
     stages = [one for one in config.stages if one.config.generates and not awaits_data(one.config, config)]
@@ -74,7 +76,7 @@ def _configs_with_rewards(config: Config | Pipeline, file: Path | None) -> list[
             "eval_rewards": _available(stage.name, stage.config.eval_rewards or [], config) or None,
         }
         own = with_stand_ins(stage.config, config).model_copy(update=changes)
-        if rewards:
+        if own.training_rewards:
             chosen.setdefault(repr((changes, own.data)), (f"Stage {stage.name}: ", own))
     if not chosen:
         raise UserError("No stage has a reward that can be tried before the pipeline has run.")
@@ -129,20 +131,17 @@ def _training_rows(inputs: Inputs) -> Iterator[Prompt]:
 
 def _labels(inputs: Inputs, count: int) -> dict[str, list[Response]]:
     """The labels of each set's first `count` rows, written as responses."""
-    config = inputs.config
     sets: dict[str, list[Response]] = {}
     wanted, remedy = "label", "Set data.label_key"
     for name, prompt_set in _sets(inputs).items():
-        rewards = config.rewards
-        if name != TRAIN and config.eval_rewards:
-            rewards = config.eval_rewards
-        replies = [(row, label_reply(Attempt.to(row, ""), rewards)) for row in islice(prompt_set.rows, count)]
+        rewards_of, rows = _scorer_of(inputs, name).rewards_of, list(islice(prompt_set.rows, count))
+        replies = [(row, label_reply(Attempt.to(row, ""), rewards_of(row))) for row in rows]
         labelled = [
             Response(f"row {number}", text, row).answering(row)
             for number, (row, text) in enumerate(replies, 1)
             if text is not None
         ]
-        if any(one.type == "code" for one in rewards):
+        if any(one.type == "code" for row in rows for one in rewards_of(row)):
             wanted, remedy = "solution", f"Put one in a column {' or '.join(map(repr, SOLUTION_COLUMNS))}"
         if missing := len(replies) - len(labelled):
             logger.warning("%s: %d of the first %d rows have no %s.", name, missing, len(replies), wanted)
@@ -216,13 +215,15 @@ def _score(inputs: Inputs, scorer: Scorer, responses: list[Response]) -> list[Sc
         groups.append([_sample(inputs, one, number, index) for index, one in enumerate(members)])
     futures = [scorer.submit(group) for group in groups]
     samples = [sample for group in groups for sample in group]
-    model_scores = {name: _model_scores(reward, samples) for name, reward in scorer.model_rewards.items()}
+    model_scores = scorer.model_scores(samples, _model_scores)
     verdicts = [verdict for future in futures for verdict in future.result()]
     Tracebacks(logging.WARNING).log(verdicts)
     return scorer.combine(samples, verdicts, model_scores, training=False)
 
 
-def _model_scores(reward: ModelRewardConfig, samples: list[Sample]) -> list[float]:
+def _model_scores(reward: ModelRewardConfig, samples: Sequence[Sample]) -> list[float]:
+    if not samples:
+        return []
     from paddle_rl.training.reward_model import load_text_scorer  # the only part that needs Paddle
 
     return load_text_scorer(reward)(

@@ -64,7 +64,7 @@ def _step_tokens(config: Config, work: Workload) -> int:
 
 def _training(config: Config, plan: ModelPlan, work: Workload) -> float:
     """A pass takes two operations for each parameter and token. The backward pass of frozen weights counts as one."""
-    passes = _active_parameters(plan.reference) if plan.reference else 0
+    passes = sum(_active_parameters(role) for role in (plan.reference, plan.teacher) if role)
     for role in filter(None, (plan.actor, plan.critic)):
         for_update = (2 if role.spec.lora else 3) + role.recompute
         before_update = role is plan.critic or config.train.mini_batch_prompts is not None

@@ -12,7 +12,9 @@ from paddle_rl.config.pipeline import Pipeline, Stage
 from paddle_rl.config.rewards import LengthRewardConfig, ModelRewardConfig, RewardConfig
 from paddle_rl.config.schema import Config
 from paddle_rl.errors import UserError
+from paddle_rl.methods import method_class
 from paddle_rl.monitoring import check_loggers
+from paddle_rl.parallel.world import World
 from paddle_rl.run.folder import RunFolder
 from paddle_rl.run.input_files import protect_inputs
 from paddle_rl.run.layout import choose_layout
@@ -27,12 +29,13 @@ logger = logging.getLogger(__name__)
 _STAND_IN_SOURCE = Source(rows=[{"prompt": "?", "response": "!"}])
 
 
-def check_stages(pipeline: Pipeline, ranks: int, *, probe: bool) -> None:
-    """Checks the inputs and layout of every stage, and with `probe` its loggers and rewards.
+def check_stages(pipeline: Pipeline, world: World) -> None:
+    """Checks the inputs and layout of every stage, and on the first rank its loggers and rewards.
 
     A stage that has finished is not probed, as it needs its reward server no more.
     """
     _protect_inputs(pipeline)
+    probe = world.rank == 0
     for stage in pipeline.stages:
         config = with_stand_ins(stage.config, pipeline)
         try:
@@ -40,8 +43,9 @@ def check_stages(pipeline: Pipeline, ranks: int, *, probe: bool) -> None:
                 if probe and not stage.has_result:
                     check_loggers(config.logging)
                     inputs.probe()
+                    method_class(config).check_servers(inputs, world)
             plan = plan_models(config, inputs.tokenizer)
-            choose_layout(config.parallel, ranks, plan)
+            choose_layout(config.parallel, world.ranks, plan)
             if probe and not stage.has_result:
                 check_server(config, plan)
         except UserError as error:
@@ -86,7 +90,7 @@ def with_stand_ins(config: Config, pipeline: Pipeline) -> Config:
     """
     results = pipeline.results()
     changes: dict[str, Any] = {}
-    for role in "actor", "critic", "reference":
+    for role in "actor", "critic", "reference", "teacher":
         section = getattr(config, role)
         if section.path in results:
             origin = with_stand_ins(results[section.path].config, pipeline)
@@ -95,7 +99,9 @@ def with_stand_ins(config: Config, pipeline: Pipeline) -> Config:
                 changes["tokenizer"] = origin.tokenizer
     changes["rewards"] = _stand_in_rewards(config.rewards, results)
     changes["eval_rewards"] = _stand_in_rewards(config.eval_rewards or [], results) or None
-    changes["data"] = _stand_in_data(config.data, results)
+    changes["data"] = _stand_in_data(config.data, results).with_sources(
+        lambda source: source.model_copy(update={"rewards": _stand_in_rewards(source.rewards or [], results) or None})
+    )
     return config.model_copy(update=changes)
 
 

@@ -50,7 +50,7 @@ class Trainer:
         from paddle_rl.run.stages import check_stages, date_of, is_evaluated, link_final, start_afresh
 
         with _working_in(pipeline.output_dir, world, logged=False) as folder:
-            check_stages(pipeline, world.ranks, probe=world.rank == 0)
+            check_stages(pipeline, world)
             world.barrier()
             if world.rank == 0:
                 start_afresh(pipeline, folder)

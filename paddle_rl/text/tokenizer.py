@@ -39,6 +39,7 @@ class Tokenizer:
         self.date = datetime.now()  # what the template's `strftime_now` gives; a run keeps the one it began with
         self.stop_token_ids = self._find_stop_tokens(model_folder, config)
         self.taught_stop_tokens: set[str] = set()  # those that SFT teaches, at which the saved model stops too
+        self.equivalent_stop_ids: frozenset[int] = frozenset()  # all of them, if a teacher's are not the model's own
 
     @classmethod
     def load(cls, folder: Path, config: TokenizerConfig | None = None) -> "Tokenizer":
@@ -48,6 +49,14 @@ class Tokenizer:
             return cls(Path(folder), Path(folder), config)
         own = resolve_model(config.path, key="tokenizer.path", revision=config.revision, weights=False)
         return cls(Path(folder), own, config)
+
+    def also_stop_at(self, ids: frozenset[int]) -> None:
+        if ids != self.stop_token_ids:
+            self.stop_token_ids = self.equivalent_stop_ids = self.stop_token_ids | ids
+
+    @cached_property
+    def token_ids(self) -> dict[str, int]:
+        return self._backend.get_vocab()
 
     @cached_property
     def vocab_size(self) -> int:
@@ -70,7 +79,7 @@ class Tokenizer:
         added = [token.content for token in self._backend.get_added_tokens_decoder().values()]
         return tuple(sorted(added, key=lambda text: (-len(text), text)))
 
-    @cached_property
+    @property
     def stop_tokens(self) -> frozenset[str]:
         return frozenset(filter(None, map(self._backend.id_to_token, self.stop_token_ids)))
 
@@ -172,6 +181,8 @@ class Tokenizer:
             return None
         if config.chat_template is None:
             origin, source = self._folder, files.read_chat_template(self._folder, self._settings)
+        elif config.has_inline_template:
+            origin, source = Path("tokenizer.chat_template"), config.chat_template
         elif (origin := Path(config.chat_template).expanduser()).is_file():
             if origin.suffix == ".json":
                 source = files.read_optional_json(origin).get("chat_template")

@@ -5,6 +5,7 @@ from collections.abc import Coroutine, Sequence
 from typing import Any, TypeVar
 
 from paddle_rl.agents import Agent, SingleReply
+from paddle_rl.agents.by_source import AgentBySource
 from paddle_rl.background_loop import BackgroundLoop
 from paddle_rl.config.schema import Config
 from paddle_rl.errors import UserError
@@ -18,27 +19,39 @@ T = TypeVar("T")
 
 class AgentSetup:
     def __init__(self, config: Config, tokenizer: Tokenizer, *, keeps_environments: bool) -> None:
-        self._config = config
         self.loop = BackgroundLoop("agents")
-        self.agent: Agent = SingleReply()
         self._is_open = False
+        self._agents: dict[str, Agent] = {}  # by the key of the source, or "" for the others
+        self._configs = {key: config.for_source(source) for key, source in config.data.sources.items() if source.agent}
         if config.agent:
+            others = [config.for_source(source) for source in config.data.sources.values() if not source.agent]
+            self._configs[""] = min(others or [config], key=lambda own: len(own.rewards))
+        for key, own in self._configs.items():
             from paddle_rl.agents.build import build_agent
 
-            self.agent = build_agent(
-                config.agent, tokenizer, has_other_rewards=bool(config.rewards), keeps_environments=keeps_environments
+            assert own.agent is not None
+            has_rewards = bool(own.rewards) or config.uses("teacher")
+            self._agents[key] = build_agent(
+                own.agent, tokenizer, has_other_rewards=has_rewards, keeps_environments=keeps_environments
             )
+        self.agent: Agent = self._agents.get("", SingleReply())
+        if self._agents.keys() - {""}:
+            self.agent = AgentBySource({"": self.agent, **self._agents})
 
     def open(self) -> None:
         """Raises UserError if a part of the agent does not work. Only ranks that play episodes need to call it."""
-        if self._is_open or not self._config.agent:
+        if self._is_open or not self._agents:
             return
         self._is_open = True
         self._wait(self.agent.open())
-        if self._config.agent.program and self._config.data.system_prompt and not self.agent.reads_column("messages"):
-            logger.warning("data.system_prompt has no effect: the program does not ask for 'messages', which holds it.")
-        if not (self._config.rewards or self.agent.gives_rewards):
-            raise UserError("'rewards' is missing, and the environment has no get_reward. Add either.")
+        for key, agent in self._agents.items():
+            own = self._configs[key]
+            if own.agent and own.agent.program and own.data.system_prompt and not agent.reads_column("messages"):
+                logger.warning(
+                    "data.system_prompt has no effect: the program does not ask for 'messages', which holds it."
+                )
+            if not (own.rewards or agent.gives_rewards or own.uses("teacher")):
+                raise UserError("'rewards' is missing, and the environment has no get_reward. Add either.")
 
     def probe(self, prompts: Sequence[Prompt]) -> None:
         self.open()
@@ -48,7 +61,7 @@ class AgentSetup:
     def preview(self, prompt: Prompt) -> Prompt:
         """The prompt as the model first sees it, with the tools and an environment's first observation."""
         self.open()
-        return self._wait(self.agent.preview(prompt)) if self._config.agent else prompt
+        return self._wait(self.agent.preview(prompt)) if self._agents else prompt
 
     def close(self) -> None:
         if self._is_open:

@@ -6,10 +6,11 @@ from pathlib import Path
 from typing import Any
 
 from paddle_rl.algorithms import Algorithm
+from paddle_rl.config.data import Source
 from paddle_rl.config.schema import Config
 from paddle_rl.data import load_prompts
 from paddle_rl.errors import UserError
-from paddle_rl.rewards import Scorer
+from paddle_rl.rewards.scorer import Scope, Scorer
 from paddle_rl.training.agent_setup import AgentSetup, RowReaders
 from paddle_rl.training.plan import load_tokenizer
 
@@ -24,19 +25,16 @@ class Inputs:
     ) -> None:
         """`date` is the one that the chat template is told, by default today's."""
         self.config, self.stage = config, stage
-        self.algorithm = Algorithm(config.algorithm, max_new_tokens=config.max_sampled_tokens, seed=config.seed)
+        self.algorithm = Algorithm(
+            config.algorithm,
+            max_new_tokens=config.max_sampled_tokens,
+            seed=config.seed,
+            teacher_coef=config.distill.coef if config.uses("distill") else 0.0,
+        )
         self.tokenizer = load_tokenizer(config)
         self.tokenizer.date = date or self.tokenizer.date
-        options: dict[str, Any] = {
-            "max_new_tokens": config.max_sampled_tokens,
-            "agent": config.agent,
-            "log_dir": log_dir,
-            "pad_token": self.tokenizer.pad_token,
-        }
-        self.scorer = Scorer(config.rewards, config.scoring, **options)
-        self.eval_scorer = (
-            Scorer(config.eval_rewards, config.scoring, **options) if config.eval_rewards else self.scorer
-        )
+        self.scorer = self._open_scorer(log_dir, evaluates=False)
+        self.eval_scorer = self._open_scorer(log_dir, evaluates=True) if config.eval_rewards else self.scorer
         keeps_environments = self.scorer.reads_environments or self.eval_scorer.reads_environments
         self.agent_setup = AgentSetup(config, self.tokenizer, keeps_environments=keeps_environments)
         self.prompts = load_prompts(
@@ -52,6 +50,23 @@ class Inputs:
         self.eval_scorer.report_rows()
         self.steps = self._count_steps()
 
+    def _open_scorer(self, log_dir: Path | None, *, evaluates: bool) -> Scorer:
+        def scope(source: Source | None) -> Scope:
+            own = self.config.for_source(source)
+            return Scope((evaluates and own.eval_rewards) or own.rewards, own.max_sampled_tokens, own.agent)
+
+        rewards, max_new_tokens, agent = scope(None)
+        return Scorer(
+            rewards,
+            self.config.scoring,
+            max_new_tokens=max_new_tokens,
+            agent=agent,
+            sources={key: scope(one) for key, one in self.config.data.sources.items() if one.changes_episodes},
+            optional=self.config.uses("teacher"),
+            log_dir=log_dir,
+            pad_token=self.tokenizer.pad_token,
+        )
+
     def __enter__(self) -> "Inputs":
         return self
 
@@ -62,8 +77,9 @@ class Inputs:
 
     def probe(self) -> None:
         """Raises UserError if the agent or a reward would not work."""
-        if self.config.agent:
-            trained = self.prompts.train.preview(1) if self.steps else []
+        if self.config.all_agents:
+            trained = self.prompts.train.preview(PROBED_PROMPTS * len(self.config.data.train)) if self.steps else []
+            trained = list({prompt.source: prompt for prompt in reversed(trained)}.values())  # each source's first
             self.agent_setup.probe([*trained, *(prompts[0] for prompts in self.prompts.eval.values())])
         self.probe_rewards()
 

@@ -1,6 +1,6 @@
 """What is settled about a role before any of its weights is loaded."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from paddle_rl.config.parallel import ParallelConfig
@@ -13,6 +13,7 @@ from paddle_rl.models.paddlenlp.folder import PaddleNLPSpec, PaddleNLPWeights, o
 from paddle_rl.models.spec import ModelSpec
 from paddle_rl.models.starting_weights import StartingWeights
 from paddle_rl.text.tokenizer import Tokenizer
+from paddle_rl.training.teachers.vocabulary import fit_to_teacher
 from paddle_rl.weights.names import VALUE_WEIGHT
 from paddle_rl.weights.reward_heads import declared_outputs, require_head, require_one_output
 
@@ -33,6 +34,9 @@ class RolePlan:
             return PaddleNLPWeights(self.folder, self.spec)
         return StartingWeights(self.folder, self.spec, seed, self.adapter)
 
+    def without_head(self) -> "RolePlan":
+        return replace(self, spec=replace(self.spec, lm_head=False))
+
     @property
     def fingerprint(self) -> str:
         return self.folder.weights.fingerprint + (self.adapter.weights.fingerprint if self.adapter else "")
@@ -44,6 +48,7 @@ class ModelPlan:
     reference: RolePlan | None
     critic: RolePlan | None  # None also when the value head rides on the actor
     reward_models: dict[str, RolePlan]  # by `scorer_key`
+    teacher: RolePlan | None = None
 
     @property
     def has_shared_critic(self) -> bool:
@@ -51,16 +56,25 @@ class ModelPlan:
 
     @property
     def roles(self) -> list[RolePlan]:
-        return [role for role in (self.actor, self.reference, self.critic, *self.reward_models.values()) if role]
+        return [*self._of_update, *self.reward_models.values()]
+
+    @property
+    def _of_update(self) -> list[RolePlan]:
+        return [role for role in (self.actor, self.reference, self.critic, self.teacher) if role]
 
     def on_trainers(self, parallel: ParallelConfig) -> list[RolePlan]:
         """Ranks that only generate take over the reward models."""
-        if parallel.rollout_ranks:
-            return [role for role in (self.actor, self.reference, self.critic) if role]
-        return self.roles
+        return self._of_update if parallel.rollout_ranks else self.roles
 
 
 def load_tokenizer(config: Config) -> Tokenizer:
+    tokenizer = _actors_tokenizer(config)
+    if config.uses("teacher"):
+        fit_to_teacher(tokenizer, config.teacher)
+    return tokenizer
+
+
+def _actors_tokenizer(config: Config) -> Tokenizer:
     folder = resolve_model(config.actor.path, key="actor.path", revision=config.actor.revision, weights=False)
     open_model(folder)  # an unsupported model is refused before its weights are downloaded
     lora = config.actor.lora

@@ -10,6 +10,7 @@ import numpy as np
 import paddle
 from paddle import Tensor
 
+from paddle_rl.kernels import Divergence
 from paddle_rl.models.decoder import OutputOptions, Outputs
 from paddle_rl.models.loading import build_decoder, load_weights
 from paddle_rl.models.routing import Routing
@@ -166,8 +167,12 @@ class Role:
         *,
         backward: bool,
         dropout_key: Sequence[int] = (),
+        divergence_of: Callable[[Sequence[int]], Divergence] | None = None,
     ) -> None:
-        """Collective. Run this replica's items in micro-batches. `visit` is called on the ranks of the last stage."""
+        """Collective. Run this replica's items in micro-batches.
+
+        `visit` and `divergence_of` are given each one's items, on the ranks of the last stage.
+        """
         mesh, decoder = self.mesh, self.decoder
         batches = self._micro_batches(items)
 
@@ -185,7 +190,8 @@ class Role:
             rows, targets = batch.target_rows, batch.targets
             if not batch.members:  # filler, which runs the heads on one row to take part in their collectives
                 rows = targets = np.zeros(1, np.int64)
-            outputs, zero = _join_outputs(decoder.outputs(hidden, rows, targets, options))
+            wanted = replace(options, divergence=divergence_of(batch.members)) if divergence_of else options
+            outputs, zero = _join_outputs(decoder.outputs(hidden, rows, targets, wanted))
             loss = visit(batch.members, outputs) if batch.members else None
             return zero if loss is None else loss + zero
 

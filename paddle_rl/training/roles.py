@@ -17,6 +17,7 @@ from paddle_rl.training.plan import ModelPlan, RolePlan, scorer_key
 from paddle_rl.training.reward_model import RewardModel
 from paddle_rl.training.role import Role, RoleContext
 from paddle_rl.training.rollout_model import RolloutModel
+from paddle_rl.training.teachers.local import TeacherHead
 from paddle_rl.weights.checkpoint import Checkpoint, RoleCheckpoint
 
 
@@ -53,6 +54,11 @@ class Roles:
             self.learners.append(learner(plan.critic, {"critic": config.critic_optimizer}, self.actor))
         self.critic = next((one.role for one in self.learners if "critic" in one.optimizers), None)
         self.reference = frozen(plan.reference, self.actor) if plan.reference else None
+        self.teacher = self.teacher_head = None
+        if plan.teacher:
+            self.teacher = frozen(plan.teacher.without_head(), self.actor)
+            rows = plan.actor.spec.architecture.vocab_size
+            self.teacher_head = TeacherHead(plan.teacher, rows, context, stores.get("frozen"))
         self.reward_models: dict[str, RewardModel] = {}
         if config.parallel.rollout_ranks:  # which generate and score
             return

@@ -1,7 +1,8 @@
 """The optimiser updates made from one rollout."""
 
 from collections import Counter, defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 from statistics import fmean
 
 import numpy as np
@@ -9,6 +10,7 @@ from paddle import Tensor
 
 from paddle_rl.algorithms import Algorithm
 from paddle_rl.config.schema import Config
+from paddle_rl.kernels import Divergence
 from paddle_rl.models.decoder import OutputOptions, Outputs
 from paddle_rl.parallel.phases import Phases
 from paddle_rl.records import Episode, EpisodeSummary, Floats
@@ -21,6 +23,8 @@ from paddle_rl.training.role import by_member
 from paddle_rl.training.roles import Roles
 
 _METRIC_PREFIX = {"actor": "", "critic": "critic/"}
+
+DivergenceOf = Callable[[Sequence[Episode]], Divergence]
 
 
 class Update:
@@ -49,7 +53,12 @@ class Update:
         self._norms: defaultdict[str, list[float]] = defaultdict(list)
         self._metrics = {"policy/skipped_updates": 0.0}
 
-    def run(self, episodes: Sequence[EpisodeSummary], drawn: Sequence[EpisodeSummary]) -> dict[str, float]:
+    def run(
+        self,
+        episodes: Sequence[EpisodeSummary],
+        drawn: Sequence[EpisodeSummary],
+        divergence_of: DivergenceOf | None = None,
+    ) -> dict[str, float]:
         """Collective. `drawn` serves for the agreement check when no episode is left to train on."""
         mini_batches = self._mini_batches(episodes)
         if mini_batches and "actor" in self._rates:
@@ -62,16 +71,16 @@ class Update:
         else:
             self._recompute_logprobs(_first_group([episode for episode in drawn if episode.length]))
         if mini_batches:
-            self._train(mini_batches)
+            self._train(mini_batches, divergence_of)
         return self._summary()
 
-    def _train(self, mini_batches: Sequence[Sequence[EpisodeSummary]]) -> None:
+    def _train(self, mini_batches: Sequence[Sequence[EpisodeSummary]], divergence_of: DivergenceOf | None) -> None:
         """One model after the other, so that offloading needs room for only one."""
         for learner in self._roles.learners:
             if self._rates.keys() & learner.optimizers.keys():
                 with self._phases("update"), learner.role.resident(changes=True):
                     for batch in mini_batches:
-                        self._learn(learner, batch)
+                        self._learn(learner, batch, divergence_of)
 
     def _mini_batches(self, episodes: Sequence[EpisodeSummary]) -> list[list[EpisodeSummary]]:
         by_group = defaultdict(list)
@@ -107,7 +116,7 @@ class Update:
         )
         self._metrics["policy/logprob_gap"] = max(gap, self._metrics.get("policy/logprob_gap", 0.0))
 
-    def _learn(self, learner: Learner, batch: Sequence[EpisodeSummary]) -> None:
+    def _learn(self, learner: Learner, batch: Sequence[EpisodeSummary], divergence_of: DivergenceOf | None) -> None:
         algorithm, role = self._algorithm, learner.role
         rates = {name: rate for name, rate in self._rates.items() if name in learner.optimizers}
         episodes, denominator = self._with_gradient(batch), algorithm.denominator(batch)
@@ -120,7 +129,8 @@ class Update:
         def loss_of(members: Sequence[int], outputs: Outputs) -> Tensor:
             in_batch, losses = [own[member] for member in members], []
             if "actor" in rates:
-                losses.append(algorithm.policy_loss(in_batch, outputs.logprobs, outputs.entropy, denominator))
+                numbers = outputs.logprobs, outputs.entropy
+                losses.append(algorithm.policy_loss(in_batch, *numbers, denominator, outputs.divergence))
             if "critic" in rates:
                 losses.append(algorithm.value_loss(in_batch, outputs.values, denominator))
             if role.reports:
@@ -135,8 +145,12 @@ class Update:
             temperature=self._config.rollout.temperature,
             entropy="gradient" if self._config.algorithm.needs_entropy_gradient else "value",
             values="critic" in rates,
+            logprob_gradient=not self._config.learns_from_divergence_alone,
         )
-        role.run(items, options, loss_of, backward=True)
+        of_members = None
+        if divergence_of and "actor" in rates:
+            of_members = partial(_of_members, divergence_of, own)
+        role.run(items, options, loss_of, backward=True, divergence_of=of_members)
         if on_policy:
             self._accept_as_old(episodes, {own[at]: own[at].sample.spread(one) for at, one in logprobs.items()})
         for share in self._world.gather(sums):
@@ -153,6 +167,10 @@ class Update:
         metrics |= {f"{_METRIC_PREFIX[name]}grad_norm": fmean(norms) for name, norms in self._norms.items()}
         metrics |= self._roles.actor.expert_load.take_metrics(self._world)
         return metrics | {f"{_METRIC_PREFIX[name]}lr": rate for name, rate in self._rates.items()}
+
+
+def _of_members(divergence_of: DivergenceOf, episodes: Sequence[Episode], members: Sequence[int]) -> Divergence:
+    return divergence_of([episodes[member] for member in members])
 
 
 def _first_group(episodes: Sequence[EpisodeSummary]) -> list[EpisodeSummary]:

@@ -21,7 +21,8 @@ def episode(reward, *, group=0, index=0, length=2, mask=None, finish="stop_token
     sample = Sample(Prompt(np.array([1])), group, index, np.ones(len(mask), np.int64), logprobs, finish, mask)
     values = np.zeros(len(mask)) if values is None else np.array(values)
     reference = logprobs - np.array(kl, np.float64)
-    return Episode(sample, Score(reward, reward), reference_logprobs=reference, values=values, **fields)
+    score = Score(reward, reward, parts={} if reward is None else {"only": reward})
+    return Episode(sample, score, reference_logprobs=reference, values=values, **fields)
 
 
 def group_of(rewards, **fields):

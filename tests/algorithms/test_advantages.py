@@ -82,8 +82,9 @@ def naive_advantages(config, episodes):
                 "leave_one_out": own - mean(others),
                 "constant": 1,
             }
+            by_estimator["gdpo"] = by_estimator["group_normalized"]  # of one reward
             result.append([by_estimator[config.estimator]] * length)
-    flat = np.concatenate(result)
+    flat = np.concatenate(result) / (stdev(one[0] for one in result) if config.estimator == "gdpo" else 1)
     return (flat - flat.mean()) / stdev(flat) if config.whiten_advantages else flat
 
 

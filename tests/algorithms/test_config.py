@@ -21,7 +21,7 @@ def test_a_preset_resolves_and_its_dump_validates_again(name):
 
 def test_every_name_in_the_config_has_a_function():
     assert (set(ESTIMATORS), set(LOSSES)) == (
-        {*advantages.GROUP_ESTIMATORS, *advantages.TRAJECTORY_ESTIMATORS},
+        {*advantages.GROUP_ESTIMATORS, *advantages.TRAJECTORY_ESTIMATORS, advantages.gdpo.__name__},
         set(losses.LOSSES),
     )
 

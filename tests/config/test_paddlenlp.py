@@ -166,7 +166,7 @@ def test_what_cannot_be_followed_is_refused(tmp_path, flat, message):
 
 
 def other_value(key, draw):
-    kind, default = keys.READ.get(key, (str, ""))
+    kind, default, *_ = keys.READ.get(key, (str, ""))
     if kind == keys.Words:
         return {"sharding": "stage2", "offload_level": "optimizer", "report_to": "wandb"}.get(key, "sin")
     choices = (
@@ -186,17 +186,18 @@ def test_in_any_combination_a_key_changes_the_settings_or_is_reported_and_no_eff
         flat = BASE | EVALUATED | {"use_rule_reward": draw.random() < 0.5, "reward_model_name_or_path": "rm"}
         flat |= {key: other_value(key, draw) for key in draw.sample(names, 40)}
         try:
-            translation = translate(flat, {}, {}, 32)
+            translation, _ = translate(flat, {}, [], 32)
         except UserError as error:
             assert "no equivalent" not in str(error)
             continue
         inert = [key for group in translation.no_effect.values() for key in group]
         assert len(inert) == len(set(inert))
-        assert translate({k: v for k, v in flat.items() if k not in inert}, {}, {}, 32).settings == translation.settings
+        without, _ = translate({k: v for k, v in flat.items() if k not in inert}, {}, [], 32)
+        assert without.settings == translation.settings
         mapped |= {key for group in translation.differences.values() for key in group} | set(inert)
         for key in flat.keys() - mapped - BASE.keys():
             with contextlib.suppress(UserError):
-                if translate({**flat, key: None}, {}, {}, 32).settings == translation.settings:
+                if translate({**flat, key: None}, {}, [], 32)[0].settings == translation.settings:
                     continue
             mapped.add(key)
     assert set(names) - mapped == set()

@@ -19,7 +19,7 @@ pytestmark = pytest.mark.exhaustive
 SIDE = Path(__file__).with_name("release_side.py")
 OFF_POLICY = {"train": {"mini_batch_prompts": 2, "epochs_per_rollout": 2}}
 RECIPE_REWARD = {"type": "python", "function": "paddle_rl.tasks.word_problems:working", "workers": 0, "name": "working"}
-RL_JOBS = {name: {"algorithm": {"name": name}, **OFF_POLICY} for name in PRESETS} | {
+RL_JOBS = {name: {"algorithm": {"name": name}, **OFF_POLICY} for name in PRESETS if name != "gdpo"} | {
     "on_policy": {"algorithm": {"kl_coef": 0.05}, "scoring": {"normalize": True}},
     "lora": {"actor": {"lora": {"rank": 4}}, "algorithm": {"kl_coef": 0.05}},
     "4bit": {"actor": {"lora": {"rank": 4}, "quantization": "nf4"}},

@@ -164,7 +164,9 @@ def test_a_run_trains_what_it_sampled_although_the_trainer_would_choose_otherwis
     pairs = [pair for pair in zip(read_metrics(run), read_metrics(expected), strict=True) if pair[0]["grad_norm"]]
     assert len(pairs) >= 2
     for row, wanted in pairs:
-        assert row.pop("experts/replay_changed") > 0.9 > wanted.pop("experts/replay_changed")
+        # No expert is among both the best and the worst, though one that older weights chose may be among the worst.
+        changed, changed_by_training = (one.pop("experts/replay_changed") for one in (row, wanted))
+        assert changed + changed_by_training >= 1 - 1e-9 and changed > changed_by_training
         assert row == wanted and row["policy/logprob_gap"] < 1e-3
 
 

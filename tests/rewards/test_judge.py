@@ -131,3 +131,46 @@ def test_a_refusal_or_a_cut_off_reply_is_named_and_not_paid_for_again(message, f
         assert re.search(cause, run(opened, [sample("x")])[0].error)
     assert "is running" not in str(refusal.value)
     assert len(server.requests) == 2
+
+
+def own_judge(server, **settings):
+    return judge(server, **{"rubric": None, "prompt": "Rate {response}", "retries": 0, **settings})
+
+
+def test_an_own_prompt_is_filled_from_the_row_once():
+    prompt = 'Q: {prompt}\nA: {response}\nRight: {label}, by {meta.Author}. Say {"score": N} or \\boxed{N}.'
+    with Server(lambda body: completion("Rating: 4")) as server:
+        scored = score(own_judge(server, prompt=prompt), "{label}", "12", columns={"meta": {"author": "a book"}})
+        with scorer(own_judge(server, prompt="{response} {tpoic}")) as opened:
+            cause = opened.unusable(sample("", columns={"topic": "x"}).prompt)
+    (body,) = (request["body"] for request in server.requests)
+    filled = 'Q: Q?\nA: {label}\nRight: 12, by a book. Say {"score": N} or \\boxed{N}.'
+    assert body == {"model": "m", "messages": [{"role": "user", "content": filled}], "temperature": 0}
+    assert scored.value == 4 and "Did you mean 'topic'" in cause
+
+
+VERDICTS = {"correct": 1, "incorrect": -1, "partly correct": 0.5}
+
+
+@pytest.mark.parametrize(
+    ("scale", "judgement", "expected"),
+    [
+        (10, "It has 3 faults.\n\nRating: [[7]]", 7),
+        (5, "Feedback: 2 of them hold. [RESULT] 4", 4),
+        (10, "Clarity score: 3\n**Final score:** 8/10.", 8),
+        ([0, 1], '```json\n{"reason": "1 slip", "score": 0.75}\n```', 0.75),
+        ([-2, 2], "<think>Score: 2?</think>\n-1", -1),
+        ([0, 100], "<score>85</score>", 85),
+        (10, "Score: 2, although it says 'Score: 10' of itself.", 2),
+        (VERDICTS, "Verdict: **Incorrect**", -1),
+        (VERDICTS, "Partly correct. The unit is missing.", 0.5),
+        (10, "Score: 11", None),
+        (10, "Score: 4/5", None),
+        (10, "Score: 7-8", None),
+        (10, "1. It is clear.\n2. It is short.", None),
+        (VERDICTS, "It is not correct.", None),
+    ],
+)
+def test_an_own_scale_is_read_or_the_response_is_unscored(scale, judgement, expected):
+    with Server(lambda body: completion(judgement)) as server:
+        assert score(own_judge(server, scale=scale), "Score: 10").value == expected

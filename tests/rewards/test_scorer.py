@@ -139,8 +139,8 @@ def test_model_scores_join_verdicts_that_have_crossed_ranks():
     with scorer({"type": "gsm8k"}, model) as opened:
         sent = json.dumps([{name: asdict(one) for name, one in row.items()} for row in opened.submit(samples).result()])
         verdicts = [{name: Verdict(**fields) for name, fields in row.items()} for row in json.loads(sent)]
-        scored = opened.combine(samples, verdicts, {"model": [3.0, 3.0, float("nan")]}, training=True)
-    assert list(opened.model_rewards) == ["model"]
+        model_scores = opened.model_scores(samples, lambda reward, own: [3.0, float("nan")])
+        scored = opened.combine(samples, verdicts, model_scores, training=True)
     assert values(scored) == [7, 1, None]
 
 

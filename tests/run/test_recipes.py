@@ -114,7 +114,7 @@ def local(source, folder, first):
 def shrunk(settings, folder, model, urls):
     """Of a whole config, or of one stage."""
     settings = json.loads(json.dumps(settings))
-    for role in "actor", "critic", "reference":
+    for role in "actor", "critic", "reference", "teacher":
         if not settings.get(role, {}).get("path", "stage:").startswith("stage:"):
             settings[role]["path"] = str(model)
     data = settings.get("data", {})

@@ -206,7 +206,7 @@ def test_rows_that_rl_holds_out_are_held_out_of_sft(tmp_path, answering_model):
         ({"output_dir": "elsewhere"}, "Remove its 'output_dir'"),
         ({"rolout": {}}, "Stage rl: .*rollout"),
         ({"actor": {"path": "stage:sfft"}}, "no earlier stage is named 'sfft'.*sft"),
-        ({"actor": {"path": "stage:reward"}}, "actor takes the result of a stage with method rl or sft,"),
+        ({"actor": {"path": "stage:reward"}}, "actor takes the result of a stage with method rl, distill, sft or dpo,"),
         ({"rewards": [{"type": "model", "path": "stage:sft"}]}, "method reward_model"),
         ({"data": {"train": "stage:best"}}, "for a stage with method sft"),
         ({"data": {"curriculum": {"name": "cosine", "measured": "stage:best"}}}, "method eval"),

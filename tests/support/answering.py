@@ -49,6 +49,21 @@ def supervised(method, output_dir, model, **changes):
     return merged(base, changes)
 
 
+def distilling(output_dir, student, teacher, **changes):
+    base = {
+        "method": "distill",
+        "output_dir": str(output_dir),
+        "actor": {"path": str(student)},
+        "teacher": teacher if isinstance(teacher, dict) else {"path": str(teacher)},
+        "data": {"train": QUESTIONS},
+        "rollout": {"prompts_per_step": 4, "max_new_tokens": 5},
+        "optimizer": {"lr": 1e-3},
+        "train": {"steps": 3},
+        "logging": QUIET,
+    }
+    return merged(base, changes)
+
+
 def generating(output_dir, model, **changes):
     base = {
         "output_dir": str(output_dir),

@@ -136,7 +136,9 @@ def assert_equivalent_runs(run, expected, start, stored_steps=-1):
     """
     ours, theirs = read_rows(run, "samples.jsonl"), read_rows(expected, "samples.jsonl")
     assert [row["response"] for row in ours] == [row["response"] for row in theirs]
-    np.testing.assert_allclose([row["reward"] for row in ours], [row["reward"] for row in theirs], atol=1e-4)
+    np.testing.assert_allclose(
+        *(np.array([row["reward"] for row in rows], float) for rows in (ours, theirs)), atol=1e-4
+    )
     for row, wanted in zip(read_metrics(run), read_metrics(expected), strict=True):
         assert row.keys() <= wanted.keys() if row["step"] <= stored_steps else row.keys() == wanted.keys()
         for key in row.keys() - {"policy/logprob_gap"}:
@@ -148,3 +150,13 @@ def assert_equivalent_runs(run, expected, start, stored_steps=-1):
     assert max(changes.values()) > 1e-4
     for name, change in changes.items():
         np.testing.assert_allclose(ours[name], theirs[name], rtol=3e-7, atol=1e-3 * change + 1e-8, err_msg=name)
+
+
+# Against an eps this large, Adam's first update is minus the gradient.
+REVEALING_OPTIMIZER = {"lr": 1e8, "eps": 1e8, "max_grad_norm": None}
+
+
+def first_gradients(run, start):
+    """Of a run that has taken one step with REVEALING_OPTIMIZER."""
+    before = read_weights(start)
+    return {name: before[name] - after for name, after in final_weights(run).items()}

@@ -54,8 +54,25 @@ class StandIn(ThreadingHTTPServer):
         self.spoil(choice)
         return 200, {"choices": [choice]}
 
+    def score(self, body):
+        """As vLLM lists them: nothing for the first token, then the prompt's own token before the likeliest."""
+        if "overloaded" in self.faults:
+            return 503, {"error": "busy"}
+        prompt, places = body["prompt"], [None]
+        for token, logprobs in zip(prompt[1:], log_softmax(self.model.logits(prompt[:-1])), strict=True):
+            order = np.argsort(-logprobs).tolist()
+            listed = [token, *order[: body["prompt_logprobs"]]]
+            places.append({one: {"logprob": logprobs[one], "rank": order.index(one) + 1} for one in listed})
+        choice = {"text": "", "prompt_logprobs": places}
+        self.spoil(choice)
+        return 200, {"choices": [choice]}
+
     def answer(self, route, body):
         self.requests.append((route, body))
+        if route == "/tokenize" and "no development routes" not in self.faults:
+            return 200, {"tokens": self.tokenizer.encode(body["prompt"]).ids}
+        if route == "/v1/completions" and "prompt_logprobs" in body:
+            return self.score(body)
         if route == "/v1/models":
             return 200, {"data": [{"id": "tiny", "max_model_len": 512}]}
         if route == "/v1/completions":

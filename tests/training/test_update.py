@@ -21,9 +21,9 @@ def passes(monkeypatch):
     """(role, whether with a backward pass, responses) for each pass over a batch."""
     seen, run = [], Role.run
 
-    def watched(self, continuations, wanted, visit, *, backward):
+    def watched(self, continuations, wanted, visit, *, backward, **options):
         seen.append((self.plan.name, backward, len(continuations)))
-        run(self, continuations, wanted, visit, backward=backward)
+        run(self, continuations, wanted, visit, backward=backward, **options)
 
     monkeypatch.setattr(Role, "run", watched)
     return seen

@@ -1,6 +1,5 @@
 """PaddleNLP's flat RL configs and its `--key value` options."""
 
-from paddle_rl.config.paddlenlp.options import is_flat, split_arguments
-from paddle_rl.config.paddlenlp.translate import translate
+from paddle_rl.config.paddlenlp.translate import is_paddlenlp, translate
 
-__all__ = ["is_flat", "split_arguments", "translate"]
+__all__ = ["is_paddlenlp", "translate"]

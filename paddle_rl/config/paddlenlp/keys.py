@@ -1,15 +1,10 @@
 """Every key of PaddleNLP's RL entry script."""
 
-from typing import Any, Literal, NamedTuple
+from typing import Literal
 
-Words = list[str]  # a list, or one string with spaces
-Strategy = Literal["no", "steps", "epoch"]
+from paddle_rl.config.translation import Dialect, Key, Strategy, Words
+
 Schedule = Literal["constant", "constant_with_warmup", "linear", "cosine"]
-
-
-class Key(NamedTuple):
-    type: Any
-    default: Any  # PaddleNLP's
 
 
 # The keys whose values matter.
@@ -191,4 +186,5 @@ EARLIER_NAMES = {
     "rollout_logprob_batch_size": "per_device_logprob_batch_size",
 }
 
-ALL = frozenset({*READ, *EARLIER_NAMES, *(key for keys in INERT.values() for key in keys)})
+DIALECT = Dialect("PaddleNLP", "RL config", READ, INERT, EARLIER_NAMES)
+ALL = DIALECT.names

@@ -4,10 +4,8 @@ import math
 from typing import Any, NamedTuple
 
 from paddle_rl.config.optimizer import OptimizerConfig
-from paddle_rl.config.paddlenlp.options import Translation
+from paddle_rl.config.translation import Translation
 
-# PaddleNLP's micro-batch is rarely full, and ours always is.
-_MOST_MICRO_BATCH_TOKENS = 8192
 _UNLIMITED_ROUNDS = 1000
 _CRITIC_OVERRIDES = ("learning_rate", "min_learning_rate", "weight_decay", "lr_scheduler_type", "warmup_ratio")
 
@@ -43,7 +41,7 @@ def translate_batches(flat: Translation, replicas: int) -> int:
     if mini < prompts:
         flat.put("train.mini_batch_prompts", mini, "global_mini_batch_size")
     tokens = flat.positive("per_device_train_batch_size") * (flat["max_prompt_len"] + flat["max_dec_len"])
-    flat.put("train.micro_batch_tokens", max(1, min(tokens, _MOST_MICRO_BATCH_TOKENS)))
+    flat.put_micro_batch(tokens)
     return updates
 
 

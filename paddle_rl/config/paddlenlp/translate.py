@@ -1,13 +1,12 @@
 """A flat PaddleNLP config as native settings. Its defaults are PaddleNLP's wherever they shape the result."""
 
 import math
-from collections.abc import Mapping
-from importlib.util import find_spec
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 from paddle_rl.config.paddlenlp import keys, objective
-from paddle_rl.config.paddlenlp.options import Translation
 from paddle_rl.config.schema import Config
+from paddle_rl.config.translation import Translation, split_arguments
 
 _CORRECT_SCORE = 3  # what PaddleNLP counts as a right answer from a server
 _NO_LIMIT = 1_000_000
@@ -15,13 +14,18 @@ _OFFLOADS = {"freeze_model": "frozen", "train_model": "trained", "optimizer": "o
 _STAGES = {"stage1": 1, "stage2": 2, "stage3": 3}
 
 
+def is_paddlenlp(settings: Mapping[str, Any], arguments: Iterable[str]) -> bool:
+    """A config with our sections stays native, even with a key of theirs by mistake."""
+    given, ours = (settings or split_arguments(arguments, keys.DIALECT)[0]).keys(), Config.model_fields.keys()
+    return "stages" not in given and bool(given & (keys.ALL - ours)) and not given & (ours - keys.ALL)
+
+
 def translate(
-    settings: Mapping[str, Any], origins: Mapping[str, str], options: Mapping[str, Any], ranks: int | None
-) -> Translation:
-    """Translates `settings`, as changed by `options`. `ranks` is the size of the job, where that is known."""
-    flat = Translation(settings, origins, options)
-    for reason, names in keys.INERT.items():
-        flat.ignore(*names, because=reason)
+    settings: Mapping[str, Any], origins: Mapping[str, str], arguments: Iterable[str], ranks: int | None
+) -> tuple[Translation, list[str]]:
+    """Also returns the native overrides among the arguments. `ranks` is the size of the job, where that is known."""
+    options, overrides = split_arguments(arguments, keys.DIALECT)
+    flat = Translation(keys.DIALECT, settings, origins, options)
     _run(flat)
     _precision(flat)
     _models(flat)
@@ -36,10 +40,8 @@ def translate(
     _length_and_saving(flat, updates)
     _evaluation(flat, updates)
     _logging(flat, updates)
-    for key in sorted(flat.unaccounted):  # so that no combination of keys is ever dropped in silence
-        flat.refuse(key, "has no equivalent beside the other settings. Remove it.")
-    flat.settings = {key: flat.settings[key] for key in Config.model_fields if key in flat.settings}
-    return flat
+    flat.finish()
+    return flat, overrides
 
 
 def _run(flat: Translation) -> None:
@@ -219,11 +221,8 @@ def _evaluation(flat: Translation, updates: int) -> None:
 
 
 def _logging(flat: Translation, updates: int) -> None:
-    packages = {"visualdl": "visualdl", "tensorboard": "tensorboardX", "wandb": "wandb"}
-    words = flat.words("report_to", [*packages, "all", "none"])
-    loggers = [name for name, package in packages.items() if name in words or ("all" in words and find_spec(package))]
-    flat.put("logging.loggers", loggers, "report_to")
-    if loggers:
+    flat.words("report_to", ["visualdl", "tensorboard", "wandb", "all", "none"])
+    if flat.put_loggers("report_to", silent=["none"]):
         flat.copy("logging.dir", "logging_dir")
     flat.ignore("logging_dir", because="there is no logger")
     flat.copy("logging.name", "run_name")

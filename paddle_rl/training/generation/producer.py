@@ -85,6 +85,8 @@ class Producer:
         # No step has the number 0, and one key for all evaluations keeps chance out of their differences.
         key, samples = (self._config.seed, 0, 0), range(config.samples or 1)
         prompts = self.inputs.prompts.eval[name]
+        if config.max_new_tokens:
+            prompts = [prompt.without_own_limit() for prompt in prompts]
         requests = [GroupRequest(prompt, place, samples, key) for place, prompt in enumerate(prompts)]
         sampling = sampling_of(config.sampling(self._config.rollout), greedy=config.samples is None)
         episodes = self._rollout.run(requests, sampling, self.inputs.eval_scorer, exchange, training=False, step=step)
@@ -114,7 +116,7 @@ class Producer:
 
     @cached_property
     def _first_prompt(self) -> Prompt:
-        return next(self.inputs.prompts.train.in_order())
+        return next(self.inputs.prompts.train.in_order()).without_own_limit()
 
     def close(self) -> None:
         self._partial.close()

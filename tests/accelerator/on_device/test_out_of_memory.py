@@ -20,6 +20,7 @@ SETTING_TO_LOWER = {
     "rollout": "rollout.max_sequences",
     "reward": "train.micro_batch_tokens",
     "reference": "train.micro_batch_tokens",
+    "teacher": "teacher.quantization",
     "values": "train.micro_batch_tokens",
     "old_policy": "train.micro_batch_tokens",
     "update": "train.micro_batch_tokens",
@@ -39,6 +40,8 @@ def job(folder, model):
     return settings(
         folder,
         model,
+        method="distill",
+        teacher={"path": str(model)},
         algorithm={"name": "ppo", "kl_coef": 0.05},
         data={"train": ROWS[:12], "eval": ROWS[12:]},
         rewards=[{"type": "model", "path": str(reward)}],

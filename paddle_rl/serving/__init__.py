@@ -1,0 +1,1 @@
+"""A model behind OpenAI's API or a terminal, on the engine, the templates and the parsers that training uses."""

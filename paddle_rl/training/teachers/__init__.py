@@ -1,0 +1,1 @@
+"""The teacher of distillation: a role of the run, or a server."""
