@@ -207,7 +207,8 @@ class Algorithm:
             return {place: TRAJECTORY_ESTIMATORS[name](one, self.config) for place, one in trajectories.items()}
         if self._own_estimator is not None:
             return dict(enumerate(self._own_advantages([trajectories[place] for place in range(len(episodes))])))
-        groups = [episode.group for episode in episodes]
+        # An episode without a reward is compared with no other.
+        groups = [one.group if one.score.is_rewarded else -1 - place for place, one in enumerate(episodes)]
         if name == "gdpo":
             advantages = gdpo([episode.score for episode in episodes], groups)
         else:

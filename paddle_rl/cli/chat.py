@@ -3,7 +3,6 @@
 import argparse
 import logging
 from dataclasses import replace
-from pathlib import Path
 
 from paddle_rl.cli import listening, served_model
 from paddle_rl.errors import UserError
@@ -20,7 +19,6 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> int:
     from paddle_rl.monitoring import log_to
-    from paddle_rl.monitoring.report import read_run_config
 
     listening.require_positive(args, "max_context")
     with log_to(None):
@@ -28,7 +26,7 @@ def run(args: argparse.Namespace) -> int:
         if not model.format.tokenizer.has_chat_template:
             raise UserError(f"{args.model} has no chat template. Add tokenizer.chat_template=FILE.jinja.")
         system = args.system
-        if system is None and (system := read_run_config(Path(args.model).expanduser()).get("data.system_prompt")):
+        if system is None and (system := served_model.trained_with(args.model).get("data.system_prompt")):
             logger.info("The system message is the run's: %s", system)
 
         from paddle_rl.serving.terminal import converse

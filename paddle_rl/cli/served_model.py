@@ -1,7 +1,9 @@
 """The arguments with which `serve` and `chat` name a model and change how it runs."""
 
 import argparse
-from typing import TYPE_CHECKING
+import json
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
 
 from paddle_rl.errors import UserError
 
@@ -26,6 +28,18 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
 
 
+def trained_with(model: str) -> dict[str, Any]:
+    """The settings, by their dotted keys, of the run that `model` is or lies in."""
+    from paddle_rl.monitoring.report import read_run_config
+    from paddle_rl.run.folder import RunFolder
+
+    path = (
+        Path(RunFolder(model).newest_model() or model).expanduser().resolve()
+    )  # a pipeline's is a link to its stage's
+    run = next((folder for folder in path.parents[:2] if (folder / "run.json").is_file()), None)
+    return read_run_config(run) if run and path.exists() else {}
+
+
 def read_config(args: argparse.Namespace) -> "Config":
     from paddle_rl.config.files import read_settings
     from paddle_rl.config.validation import validate
@@ -36,7 +50,9 @@ def read_config(args: argparse.Namespace) -> "Config":
         if key not in _KEYS and not key.startswith("tokenizer."):
             raise UserError(f"'{key:.80}' has no effect here. The keys are {', '.join(_KEYS)}.")
     base = {"method": "eval", **_STAND_INS, "rollout": {"max_new_tokens": 1024}, **model_settings(args.model, "MODEL")}
-    settings, origins, _ = read_settings(base, args.overrides)
+    prefix = "tokenizer.template_arguments."  # which an exported model does not hold
+    of_run = [f"{key}={json.dumps(value)}" for key, value in trained_with(args.model).items() if key.startswith(prefix)]
+    settings, origins, _ = read_settings(base, [*of_run, *args.overrides])
     if settings["actor"].get("quantization") and not settings["actor"].get("lora"):
         settings["actor"]["lora"] = {"rank": 1}  # which quantisation asks for; a new adapter changes nothing
     return validate(settings, origins, args.model)

@@ -24,7 +24,7 @@ KINDS_OF_KEY: dict[str, tuple[Kind, ...]] = {
     "response_template": ("demonstrations",),
     "prefill": ("prompts",),
     "max_prompt_tokens": ("prompts",),
-    "chat": ("prompts", "demonstrations"),
+    "chat": ("prompts", "demonstrations", "preferences"),
     "response_key": ("demonstrations",),
     "chosen_key": ("pairs", "preferences"),
     "rejected_key": ("pairs", "preferences"),

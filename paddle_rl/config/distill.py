@@ -73,17 +73,14 @@ class DistillConfig(Section):
         return self
 
 
-def check_without_rewards(algorithm: AlgorithmConfig) -> None:
-    """Refuses the parts that would drop or misjudge episodes when all rewards are 0."""
+def part_needing_rewards(algorithm: AlgorithmConfig) -> str | None:
+    """The key, if any, whose setting would drop or misjudge an episode that has no reward."""
     unusable = {
         "estimator": algorithm.estimator not in GROUP_ESTIMATORS,
+        "whiten_advantages": algorithm.whiten_advantages,
         "keep": algorithm.keep != "all",
         "drop_zero_advantage": algorithm.drop_zero_advantage,
         "dynamic_sampling_rounds": algorithm.dynamic_sampling_rounds,
         "kl_in": algorithm.kl_coef and algorithm.kl_in == "reward",
     }
-    for key in filter(unusable.get, unusable):
-        raise ValueError(
-            f"algorithm '{algorithm.name}' ({key}: {getattr(algorithm, key)}) works on rewards, and there are none. "
-            "Remove it, or add 'rewards'."
-        )
+    return next(filter(unusable.get, unusable), None)

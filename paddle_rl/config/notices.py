@@ -64,7 +64,7 @@ def _distillation(config: Config) -> _IdleOptions:
         of_scoring = _under(
             "scoring", "overlong_buffer", "overlong_penalty", "missing_eos_penalty", "clip", "normalize"
         )
-        yield _under("algorithm", "estimator", "whiten_advantages") + of_scoring, "there are no rewards"
+        yield _under("algorithm", "estimator", "whiten_rewards") + of_scoring, "there are no rewards"
 
 
 def _replaced_everywhere(config: Config) -> Iterator[str]:

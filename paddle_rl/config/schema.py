@@ -8,7 +8,7 @@ from pydantic import Field, model_validator
 from paddle_rl.config.agent import AgentConfig
 from paddle_rl.config.algorithm import AlgorithmConfig
 from paddle_rl.config.data import DataConfig, Kind, Source
-from paddle_rl.config.distill import DistillConfig, TeacherConfig, check_without_rewards
+from paddle_rl.config.distill import DistillConfig, TeacherConfig, part_needing_rewards
 from paddle_rl.config.evaluation import EvaluationConfig, SelectionConfig
 from paddle_rl.config.logging import LoggingConfig
 from paddle_rl.config.methods import METHODS, USED_BY, MethodInfo
@@ -112,6 +112,16 @@ class Config(Section):
         return {key: self.for_source(source) for key, source in self.data.sources.items()}
 
     @property
+    def _trained_on(self) -> dict[str, "Config"]:
+        """The sources whose episodes the steps draw, or in a run without steps those that it evaluates."""
+        return {key: own for key, own in self.by_source.items() if key.startswith("data.train") or not self.takes_steps}
+
+    @property
+    def may_lack_rewards(self) -> bool:
+        """Whether an episode to which no reward applies is trained on all the same."""
+        return self.uses("teacher") and part_needing_rewards(self.algorithm) is None
+
+    @property
     def all_rewards(self) -> dict[str, RewardConfig]:
         """By their keys, those of evaluation and of the sources too."""
         lists = {"rewards": self.rewards, "eval_rewards": self.eval_rewards}
@@ -144,13 +154,13 @@ class Config(Section):
     def max_episode_tokens(self) -> int:
         """The most that an episode adds to its prompt."""
         own = self.agent.max_tokens if self.agent else self.rollout.max_new_tokens
-        return max((one.max_episode_tokens for one in self.by_source.values()), default=own)
+        return max((one.max_episode_tokens for one in self._trained_on.values()), default=own)
 
     @property
     def max_sampled_tokens(self) -> int:
         """The most of those that the model writes."""
         own = min(self.max_episode_tokens, self.rollout.max_new_tokens * (self.agent.max_turns if self.agent else 1))
-        return max((one.max_sampled_tokens for one in self.by_source.values()), default=own)
+        return max((one.max_sampled_tokens for one in self._trained_on.values()), default=own)
 
     @property
     def needs_critic(self) -> bool:
@@ -223,7 +233,8 @@ class Config(Section):
             key
             for key, own in (self.by_source or {"": self}).items()
             if not (own.rewards or (own.agent and own.agent.gives_rewards))
-            and not (own.eval_rewards and key.startswith("data.eval"))
+            and not (own.eval_rewards and (key.startswith("data.eval") or not self.takes_steps))
+            and not (key.startswith("data.train") and not self.takes_steps and self.data.holdout is None)
         ]
         if lacking:
             where = f" for {lacking[0]}" if len(lacking) < len(self.data.sources) else ""
@@ -241,8 +252,12 @@ class Config(Section):
             raise ValueError(
                 "A server scores at temperature 1, so the student must sample at it. Remove rollout.temperature."
             )
-        if not self.is_rewarded:
-            check_without_rewards(self.algorithm)
+        lacking = [key for key, own in self._trained_on.items() if not own.is_rewarded]
+        if lacking and (part := part_needing_rewards(self.algorithm)):
+            raise ValueError(
+                f"algorithm '{self.algorithm.name}' ({part}: {getattr(self.algorithm, part)}) works on rewards, and "
+                f"there are none for {lacking[0]}. Remove it, or add 'rewards'."
+            )
         return self
 
     @model_validator(mode="after")

@@ -45,7 +45,7 @@ class Flatness:
         if self._has_other_aim or self.steps < FEWEST_STEPS:
             return None
         noise = _STANDARD_ERRORS * reward.noise
-        if abs(reward.change) > max(noise, 1e-9 * abs(reward.mean)):
+        if abs(reward.change) > max(noise, 1e-9 * abs(reward.mean)) or reward.persistence > _STANDARD_ERRORS:
             return None
         kind, why, remedy = self._cause()
         flat = f"The reward has not moved beyond its noise in {self.steps} steps ({reward.change:+.2g} ± {noise:.2g})."

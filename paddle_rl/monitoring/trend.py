@@ -8,8 +8,11 @@ class Trend:
         self.count = 0
         self.mean = self._mean_step = self._first_step = self._last_step = 0.0
         self._step_squares = self._products = self._squares = 0.0  # around the means, as Welford updates them
+        self._jumps = self._last_value = 0.0  # the squared differences of neighbours
 
     def add(self, step: float, value: float) -> None:
+        self._jumps += (value - self._last_value) ** 2 if self.count else 0.0
+        self._last_value = value
         self.count += 1
         self._first_step, self._last_step = step if self.count == 1 else self._first_step, step
         from_step, from_mean = step - self._mean_step, value - self.mean
@@ -29,6 +32,11 @@ class Trend:
         """The standard error of `change`. It needs three steps."""
         unexplained = max(0.0, self._squares - self._slope * self._products) / (self.count - 2)
         return math.sqrt(unexplained / (self._step_squares or 1)) * (self._last_step - self._first_step)
+
+    @property
+    def persistence(self) -> float:
+        """Von Neumann's test for any movement, also out and back, in standard errors. Noise gives about 0."""
+        return (1 - self._jumps / (2 * self._squares)) * math.sqrt(self.count) if self._squares else 0.0
 
     @property
     def _slope(self) -> float:

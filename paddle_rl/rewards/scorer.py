@@ -59,7 +59,7 @@ class Scorer:
         self._scopes = {"": Scope(rewards, max_new_tokens, agent), **(sources or {})}
         self._reward_sets: dict[str, RewardSet] = {}
         for key, scope in self._scopes.items():
-            if (scoring.overlong_buffer or 0) > scope.max_new_tokens:
+            if (scoring.overlong_buffer or 0) > scope.max_new_tokens and not key.startswith("data.eval"):
                 limit = "the most that an episode can sample" if scope.agent else f"{key or 'rollout'}.max_new_tokens"
                 raise UserError(f"scoring.overlong_buffer is above {limit} ({scope.max_new_tokens}). Lower it.")
             self._reward_sets[key] = RewardSet(

@@ -14,8 +14,14 @@ MAX_STOPS, MAX_STOP_CHARACTERS = 16, 256
 _GREEDY_BELOW = 1e-3  # a temperature; the logits would overflow
 _NOT_OFFERED = {
     **{name: value for name, value in NOT_OFFERED.items() if name != "seed"},
-    **dict.fromkeys(("prompt_logprobs", "functions", "guided_json", "structured_outputs", "audio")),
-    **dict.fromkeys(("echo", "ignore_eos", "continue_final_message"), False),
+    **dict.fromkeys(
+        ("prompt_logprobs", "functions", "structured_outputs", "audio", "reasoning_effort", "chat_template")
+    ),
+    **dict.fromkeys(("guided_json", "guided_regex", "guided_choice", "guided_grammar", "truncate_prompt_tokens")),
+    **{name: [] for name in ("stop_token_ids", "bad_words", "allowed_token_ids")},
+    **dict.fromkeys(
+        ("echo", "ignore_eos", "continue_final_message", "use_beam_search", "include_stop_str_in_output"), False
+    ),
     "add_generation_prompt": True,
     "parallel_tool_calls": True,
     "top_logprobs": 0,

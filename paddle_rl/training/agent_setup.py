@@ -30,7 +30,7 @@ class AgentSetup:
             from paddle_rl.agents.build import build_agent
 
             assert own.agent is not None
-            has_rewards = bool(own.rewards) or config.uses("teacher")
+            has_rewards = bool(own.rewards) or config.may_lack_rewards
             self._agents[key] = build_agent(
                 own.agent, tokenizer, has_other_rewards=has_rewards, keeps_environments=keeps_environments
             )
@@ -50,7 +50,7 @@ class AgentSetup:
                 logger.warning(
                     "data.system_prompt has no effect: the program does not ask for 'messages', which holds it."
                 )
-            if not (own.rewards or agent.gives_rewards or own.uses("teacher")):
+            if not (own.rewards or agent.gives_rewards or own.may_lack_rewards):
                 raise UserError("'rewards' is missing, and the environment has no get_reward. Add either.")
 
     def probe(self, prompts: Sequence[Prompt]) -> None:

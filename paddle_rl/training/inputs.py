@@ -34,7 +34,8 @@ class Inputs:
         self.tokenizer = load_tokenizer(config)
         self.tokenizer.date = date or self.tokenizer.date
         self.scorer = self._open_scorer(log_dir, evaluates=False)
-        self.eval_scorer = self._open_scorer(log_dir, evaluates=True) if config.eval_rewards else self.scorer
+        evaluates_otherwise = config.eval_rewards or config.uses("teacher") != config.may_lack_rewards
+        self.eval_scorer = self._open_scorer(log_dir, evaluates=True) if evaluates_otherwise else self.scorer
         keeps_environments = self.scorer.reads_environments or self.eval_scorer.reads_environments
         self.agent_setup = AgentSetup(config, self.tokenizer, keeps_environments=keeps_environments)
         self.prompts = load_prompts(
@@ -56,13 +57,15 @@ class Inputs:
             return Scope((evaluates and own.eval_rewards) or own.rewards, own.max_sampled_tokens, own.agent)
 
         rewards, max_new_tokens, agent = scope(None)
+        if all(source.changes_episodes for source in self.config.data.train):  # then no penalty goes by the run's limit
+            max_new_tokens = self.config.max_sampled_tokens
         return Scorer(
             rewards,
             self.config.scoring,
             max_new_tokens=max_new_tokens,
             agent=agent,
             sources={key: scope(one) for key, one in self.config.data.sources.items() if one.changes_episodes},
-            optional=self.config.uses("teacher"),
+            optional=self.config.uses("teacher") if evaluates else self.config.may_lack_rewards,
             log_dir=log_dir,
             pad_token=self.tokenizer.pad_token,
         )

@@ -253,6 +253,31 @@ def test_an_agents_episodes_are_distilled(tmp_path):
     assert rows[-1]["distill/kl"] < rows[0]["distill/kl"] / 1.5
 
 
+def rewarded_now_and_then(completion_ids, **_):
+    return [None if place else 5.0 for place in range(len(completion_ids))]
+
+
+def test_an_episode_without_a_reward_is_only_distilled(tmp_path, pair):
+    def gradient_norm(name, *overrides, **changes):
+        config = distilling(tmp_path / name, *pair, rollout={"samples_per_prompt": 3}, train={"steps": 1}, **changes)
+        return read_metrics(train(config, *overrides))[0]["grad_norm"]
+
+    # A group's only reward is compared with nothing, not with zeros.
+    rewards = [{"type": "python", "function": rewarded_now_and_then}]
+    assert gradient_norm("some", rewards=rewards) == pytest.approx(gradient_norm("none"), rel=1e-5)
+    sources = [{"rows": QUESTIONS, "rewards": REWARDS}, {"rows": QUESTIONS}]
+    for preset in "dapo", "raft", "reinforce_plus_plus_baseline":
+        with pytest.raises(UserError, match=r"there are none for data\.train\.1"):
+            gradient_norm(preset, f"algorithm={preset}", data={"train": sources})
+
+
+@pytest.mark.parametrize("data", [{"eval": QUESTIONS[:2]}, {"holdout": 0.25}], ids=["eval", "holdout"])
+def test_eval_needs_only_the_rewards_of_evaluation(data, tmp_path, answering_model):
+    config = distilling(tmp_path / "run", answering_model, answering_model, data=data, eval_rewards=[{"type": "gsm8k"}])
+    assert main(["eval", write_config(config), "--output", str(tmp_path / "eval")]) == 0
+    assert read_metrics(tmp_path / "eval")[0]["eval/accuracy"] > 0
+
+
 def test_both_methods_are_stages(tmp_path, tiny_model):
     shared = {
         key: value

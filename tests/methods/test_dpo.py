@@ -31,11 +31,15 @@ def reference(tmp_path_factory):
     return write_tiny_model(tmp_path_factory.mktemp("reference"), seed=5)
 
 
-def one_step(folder, model, reference, preference, rows=PAIRS, **changes):
+def one_step(folder, model, reference, preference, rows=PAIRS, chat=None, **changes):
     if preference.get("loss", "dpo") in ("dpo", "ipo"):
         changes["reference"] = {"path": str(reference)}
     length = {"steps": 1, "batch_size": len(rows), "micro_batch_tokens": 90}
-    return train(supervised("dpo", folder, model, preference=preference, data={"train": rows}, train=length, **changes))
+    return train(
+        supervised(
+            "dpo", folder, model, preference=preference, data={"train": rows, "chat": chat}, train=length, **changes
+        )
+    )
 
 
 def response_logprobs(model, side):
@@ -89,7 +93,7 @@ def test_losses_and_gradients_match_trl(tmp_path, tiny_model, reference, peer_py
     subprocess.run([peer_python, ROOT / "tests/peers/trl_preference_losses.py", tmp_path], check=True)
     losses = json.loads((tmp_path / "losses.json").read_text())
     for name, (preference, *_) in cases.items():
-        plain = {"tokenizer": {"chat_template": "none"}, "optimizer": REVEALING_OPTIMIZER}
+        plain = {"chat": False, "optimizer": REVEALING_OPTIMIZER}
         run = one_step(tmp_path / name, tiny_model, reference, preference, rows, **plain)
         assert read_metrics(run)[0]["loss"] == pytest.approx(losses[name], abs=1e-4), name
         theirs = load_file(tmp_path / f"{name}.safetensors")

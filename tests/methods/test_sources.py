@@ -76,6 +76,15 @@ def test_a_run_does_not_go_on_with_other_settings_of_a_source(change, tmp_path, 
         train(config, change)
 
 
+def test_only_the_limits_of_what_is_trained_on_shape_the_loss(tmp_path, tiny_model):
+    def gradient_norm(limit):
+        data = {"train": {"rows": ROWS, "max_new_tokens": 9}, "eval": {"rows": ROWS[:1], "max_new_tokens": limit}}
+        own = {"algorithm": "dr_grpo", "scoring": {"overlong_buffer": 8}, "train": {"steps": 1}}
+        return read_metrics(train(settings(tmp_path / str(limit), tiny_model, data=data, **own)))[-1]["grad_norm"]
+
+    assert gradient_norm(2) == gradient_norm(30) > 0
+
+
 def test_the_commands_know_a_sources_rewards(tmp_path, tiny_model, capsys):
     sources = [{"rows": ROWS, "name": name, "rewards": [{"type": name}]} for name in ("gsm8k", "exact_match")]
     file = write_config(settings(tmp_path / "run", tiny_model, data={"train": sources, "eval": sources}, rewards=[]))

@@ -66,6 +66,11 @@ def test_a_long_run_is_told_before_it_ends_and_no_cause_is_made_up():
     assert diagnose(rows[:20]) == diagnose([row | {"curriculum/easy": 1} for row in rows]) == []
 
 
+@pytest.mark.parametrize("rewards", [[0.05, 0.5, *[1.0] * 98], [0.9 - abs(step - 50) / 60 for step in range(101)]])
+def test_a_quick_success_and_a_collapse_are_not_flat(rewards):
+    assert diagnose([{"step": step, "reward/mean": one} for step, one in enumerate(rewards, 1)], has_ended=True) == []
+
+
 def test_the_trend_is_the_least_squares_line():
     steps, values, trend = np.arange(3, 40), np.random.default_rng(0).normal(size=37), Trend()
     for step, value in zip(steps, values, strict=True):

@@ -164,6 +164,11 @@ VERDICTS = {"correct": 1, "incorrect": -1, "partly correct": 0.5}
         (10, "Score: 2, although it says 'Score: 10' of itself.", 2),
         (VERDICTS, "Verdict: **Incorrect**", -1),
         (VERDICTS, "Partly correct. The unit is missing.", 0.5),
+        ([0, 10], "Rating: 0\nThe right answer is \\boxed{7}, and the maximum score is 10.", 0),
+        ([0, 10], "The right answer is \\boxed{7}.\n\n0", 0),
+        (10, "So I give it \\boxed{6}.", 6),
+        (10, "Style score: 9\nScore: 1", 1),
+        (VERDICTS, "Correct: no", None),
         (10, "Score: 11", None),
         (10, "Score: 4/5", None),
         (10, "Score: 7-8", None),
@@ -173,4 +178,4 @@ VERDICTS = {"correct": 1, "incorrect": -1, "partly correct": 0.5}
 )
 def test_an_own_scale_is_read_or_the_response_is_unscored(scale, judgement, expected):
     with Server(lambda body: completion(judgement)) as server:
-        assert score(own_judge(server, scale=scale), "Score: 10").value == expected
+        assert score(own_judge(server, scale=scale), "Score: 10 or Score: 1").value == expected

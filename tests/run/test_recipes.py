@@ -117,6 +117,7 @@ def shrunk(settings, folder, model, urls):
     for role in "actor", "critic", "reference", "teacher":
         if not settings.get(role, {}).get("path", "stage:").startswith("stage:"):
             settings[role]["path"] = str(model)
+    settings.get("tokenizer", {}).pop("template_arguments", None)  # which are for the real model's template
     data = settings.get("data", {})
     data |= {key: local(data[key], folder, first) for key, first in (("train", 0), ("eval", 100)) if key in data}
     for reward in settings.get("rewards", []):
@@ -130,7 +131,7 @@ def shrunk(settings, folder, model, urls):
         "parallel": dict.fromkeys(DEGREES, 2) | {"expert": 2, "rollout_ranks": 1},
     }
     for section, largest in limits.items():
-        own = settings.get(section, {})
+        own = settings.get(section) or {}
         own |= {key: min(own[key], limit) for key, limit in largest.items() if key in own}
     if "max_prompt_tokens" in data:
         data["max_prompt_tokens"] *= 4  # the tiny tokenizer has a token for each byte

@@ -31,13 +31,18 @@ def test_a_run_its_checkpoint_and_its_adapter_answer_as_in_evaluation(tmp_path, 
         tmp_path / "model", alphabet="0123456789Saybrifetsun", scale=0.5, tie_word_embeddings=False
     )
     data = {"eval": ROWS[1:3], "system_prompt": "be brief"}
-    run = train(settings(tmp_path / "run", model, actor={"lora": {}}, optimizer={"lr": 0.05}, data=data))
+    template = "{% for m in messages %}{{ m.content }}<|im_end|>{% endfor %}{{ '77' if thinks is false else '1' }}"
+    tokenizer = {"chat_template": template, "template_arguments": {"thinks": False}}
+    run = train(
+        settings(tmp_path / "run", model, actor={"lora": {}}, optimizer={"lr": 0.05}, data=data, tokenizer=tokenizer)
+    )
     before, after = ([row["response"] for row in read_rows(run, f"eval/step-{step}.jsonl")] for step in (0, 3))
     first, second = (row["prompt"] for row in ROWS[1:3])
     typed, length = f"{first}\n\n/reset\n{second}\n/exit\nunread", "rollout.max_new_tokens=6"
     assert chat(typed, run, length) == after != before
     for path in "checkpoints/step-3", "final/adapter":
-        assert chat(typed, run / path, length, "--system", "be brief") == after
+        assert chat(typed, run / path, length) == after
+    assert chat(typed, run, length, "--system", "Say") != after
     remembering = chat(f"{first}\n{second}", run, length)
     assert remembering[0] == after[0] and remembering[1] != after[1]
 

@@ -152,6 +152,7 @@ def test_completions_take_batches_and_ids_and_stream(client):
     [
         ({"max_tokens": 20_000}, "context holds 16384"),
         ({"presence_penalty": 1}, "presence_penalty"),
+        ({"extra_body": {"stop_token_ids": [5]}}, "stop_token_ids"),
         ({"logprobs": True}, "logprobs"),
         ({"tools": TOOLS, "tool_choice": "required"}, "cannot be forced"),
         ({"temperature": -1}, "temperature"),
