@@ -95,7 +95,11 @@ def peer(paddlenlp_python, tmp_path_factory):
     for number, (message, changes) in enumerate(REFUSED.items()):
         train(message, "gemma", f"refused-{number}", **changes)
     write("experts", family="Qwen2Moe", settings={"num_key_value_heads": 2, **EXPERTS}, ids=None)
-    train("broken", "experts")
+    train("native", "experts")
+    latent = {"num_key_value_heads": 4, "kv_lora_rank": 8, "q_lora_rank": 8}
+    routed = {"n_routed_experts": 4, "n_shared_experts": 1, "num_experts_per_tok": 2, "moe_intermediate_size": 8}
+    write("latent", family="DeepseekV2", settings=latent | routed, ids=None)
+    train("broken", "latent")
     foreign = {"transformers_version": "4.50.0", "rope_scaling": {"type": "dynamic", "factor": 4.0}}
     train("dynamic", write_tiny_model(root / "dynamic-model", **foreign).name)
     train("unknown", write_tiny_model(root / "unknown-model", model_type="novel").name)
@@ -185,7 +189,8 @@ def test_what_the_adapter_cannot_do_is_refused(peer, message):
         ("dynamic", "RoPE type 'dynamic'"),
         ("unknown", "architecture 'novel'"),
         ("torch", "convert_from_torch=True"),
-        ("broken", "Qwen2MoeForCausalLM fails on 5 tokens with Paddle"),
+        ("native", "Use the model's transformers release"),
+        ("broken", "DeepseekV2ForCausalLM fails on 5 tokens with Paddle"),
     ],
 )
 def test_what_paddlenlp_would_misread_or_cannot_run_is_refused(peer, name, message):
