@@ -1,6 +1,8 @@
 """Serve a model with OpenAI's API: chat completions with tools, completions, and the model list."""
 
 import argparse
+import signal
+import sys
 
 from paddle_rl.cli import listening, served_model
 
@@ -31,6 +33,9 @@ def run(args: argparse.Namespace) -> int:
         limits = Limits(
             model.max_context, rollout.max_new_tokens, rollout.max_sequences, args.max_open_sequences, args.max_body_mb
         )
+        # Paddle reports SIGTERM as a crash, and a script's background job starts with SIGINT ignored.
+        for number in signal.SIGINT, signal.SIGTERM:
+            signal.signal(number, lambda received, _: sys.exit(128 + received))
         print(f"Serving {args.model} at {url}/v1")
         print(
             f"Limits: {limits.max_context} tokens of context, {limits.max_sequences} sequences at once and "
@@ -39,4 +44,4 @@ def run(args: argparse.Namespace) -> int:
             flush=True,
         )
         Server(model, limits, token).run(listener)
-    return 1  # only a fault of the routes ends it without Ctrl-C
+    return 1  # only a fault of the routes ends it without a signal

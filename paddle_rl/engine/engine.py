@@ -12,10 +12,11 @@ from paddle_rl.engine.routes import RouteCache
 from paddle_rl.engine.runner import Runner
 from paddle_rl.engine.sampler import draw_tokens
 from paddle_rl.engine.scheduler import Request, Scheduler
-from paddle_rl.engine.states import StatePool, state_slots
+from paddle_rl.engine.states import StatePool
 from paddle_rl.engine.stopping import Detokenizer, take_finished
 from paddle_rl.models.decoder import Decoder
 from paddle_rl.models.parts import MixtureOfExperts
+from paddle_rl.models.parts.delta_net import state_slots
 from paddle_rl.records import Completion, Ints
 from paddle_rl.tensors import to_tensor
 

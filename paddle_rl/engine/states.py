@@ -8,13 +8,6 @@ from collections.abc import Sequence
 
 from paddle_rl.kernels import EMPTY_STATE
 
-SPARE_SNAPSHOTS = 8  # for the beginnings that prompts share
-
-
-def state_slots(sequences: int, continued: int) -> int:
-    """For running sequences and a waiting prompt, and two snapshots for each context that will be continued."""
-    return EMPTY_STATE + 1 + sequences + 1 + 2 * continued + SPARE_SNAPSHOTS
-
 
 class StatePool:
     """A snapshot lasts until its room is needed."""

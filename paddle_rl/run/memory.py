@@ -7,9 +7,8 @@ from itertools import product
 
 from paddle_rl.config.parallel import ParallelConfig
 from paddle_rl.config.schema import Config
-from paddle_rl.engine.states import state_slots
 from paddle_rl.errors import UserError
-from paddle_rl.models.parts import DeltaNet
+from paddle_rl.models.parts.delta_net import DeltaNet, state_slots
 from paddle_rl.models.spec import ModelSpec
 from paddle_rl.parallel.buckets import bucket_capacity
 from paddle_rl.parallel.layout import Layout, Place

@@ -85,7 +85,7 @@ class Server:
         app.add_route("/{path:path}", _not_offered, methods=["GET", "POST"])
 
     def run(self, listener: socket.socket) -> None:
-        """Until Ctrl-C. The engine stays on this thread, for which Paddle has been given the device."""
+        """Until a signal. The engine stays on this thread, for which Paddle has been given the device."""
         settings = uvicorn.Config(
             self._app,
             lifespan="off",

@@ -25,7 +25,7 @@ pytestmark = pytest.mark.filterwarnings("ignore:deprecated:DeprecationWarning") 
 
 
 @contextmanager
-def serve(*arguments):
+def serve(*arguments, stop=signal.SIGINT):
     command = [sys.executable, "-m", "paddle_rl", "serve", *map(str, arguments), "--port", "0", "--token-env", "KEY"]
     environment = {**os.environ, "KEY": TOKEN}
     with subprocess.Popen(command, cwd=ROOT, env=environment, stdout=subprocess.PIPE, text=True) as process:
@@ -33,8 +33,8 @@ def serve(*arguments):
             url = process.stdout.readline().split()[-1]
             assert url.startswith("http://127.0.0.1:") and "tokens of context" in process.stdout.readline()
             yield openai.OpenAI(base_url=url, api_key=TOKEN, max_retries=0)
-            process.send_signal(signal.SIGINT)
-            assert process.wait(30) == 130
+            process.send_signal(stop)
+            assert process.wait(30) == 128 + stop
         finally:
             process.kill()
 
@@ -198,3 +198,19 @@ def test_replies_come_as_they_are_written_and_a_client_that_leaves_frees_its_seq
             ask(client, n=3, timeout=0.5, **endless)
         wait_until(lambda: open_sequences(client) == 0)
         assert ask(client, "Other", max_tokens=3).usage.completion_tokens == 3
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("stop", [signal.SIGINT, signal.SIGTERM])
+def test_a_signal_stops_a_background_server_and_its_clients_are_told(tmp_path, capfd, stop):
+    model = write_calling_model(tmp_path, ends_turns=False, max_position_embeddings=200_000)
+    previous = signal.signal(signal.SIGINT, signal.SIG_IGN)  # inherited, as from a script's `&`
+    try:
+        with ThreadPoolExecutor() as pool, serve(model, "--max-context", 200_000, stop=stop) as client:
+            reply = pool.submit(ask, client, max_tokens=100_000, temperature=0)
+            wait_until(lambda: open_sequences(client) == 1)
+    finally:
+        signal.signal(signal.SIGINT, previous)
+    with pytest.raises(openai.InternalServerError, match="The server is stopping"):
+        reply.result()
+    assert "Traceback" not in capfd.readouterr().err

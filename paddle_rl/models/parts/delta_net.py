@@ -13,6 +13,16 @@ if TYPE_CHECKING:
     from paddle_rl.models.delta_layers import DeltaNetLayer
     from paddle_rl.models.layers import BuildContext
 
+SPARE_SNAPSHOTS = 8  # for the beginnings that prompts share
+
+
+def state_slots(sequences: int, continued: int) -> int:
+    """The size of the engine's state cache.
+
+    It holds the empty state, running sequences, a waiting prompt, and two snapshots for each context to be continued.
+    """
+    return 1 + sequences + 1 + 2 * continued + SPARE_SNAPSHOTS
+
 
 @dataclass(frozen=True)
 class DeltaNet(Part):
