@@ -93,7 +93,7 @@ def job(folder, model, name, **changes):
         "algorithm": {"name": name, "resample_below": 2, **adaptive},
         "data": {"train": [{"prompt": "abcab"[: 1 + n % 5] + "c" * (n // 5)} for n in range(15)], "chat": False},
         "rewards": [{"type": "python", "function": f"{__file__}:often_equal", "workers": 0}],
-        "scoring": {"normalize": True},
+        "scoring": {"normalize": name != "gdpo"},  # which refuses it, as it does not use the rewards' sum
         "optimizer": SENSITIVE_OPTIMIZER,
         "train": {"mini_batch_prompts": 3, "epochs_per_rollout": 2, "save_every": 1, "keep_checkpoints": 3},
     }
