@@ -1,4 +1,4 @@
-"""Everything but arithmetic that differs by device: the choice, dtypes, memory, pinning and the collective backend.
+"""Everything but arithmetic that differs by device: the choice, dtypes, memory, pinning, graphs and collectives.
 
 Importing this module does not import Paddle.
 """
@@ -12,10 +12,11 @@ import subprocess
 import sys
 import warnings
 from abc import ABC, abstractmethod
-from contextlib import redirect_stderr
+from collections.abc import Callable
+from contextlib import redirect_stderr, suppress
 from pathlib import Path
 from types import ModuleType
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
 
 import psutil
 
@@ -28,10 +29,23 @@ if TYPE_CHECKING:
 logger = logging.getLogger(__name__)
 
 
+class Graph(Protocol):
+    """Recorded work, on the very addresses that it had then."""
+
+    def replay(self) -> None: ...
+
+    def reset(self) -> None: ...
+
+
+# Records what a function asks of the device, without doing it. Each replay fills the tensor that the function returned.
+Capture = Callable[[Callable[[], "Tensor"]], tuple[Graph, "Tensor"]]
+
+
 class Device(ABC):
     """The device that this process computes on."""
 
     backend: str  # of collectives, as Paddle names it
+    has_graphs = False
     # What an error says when an allocation has failed, in lower case.
     out_of_memory_signs: tuple[str, ...] = ("out of memory", "resourceexhausted", "bad_alloc", "fail to alloc")
 
@@ -71,6 +85,10 @@ class Device(ABC):
     @abstractmethod
     def release_cached_memory(self) -> None:
         """Give back what Paddle keeps of freed tensors, so that one large tensor can use it."""
+
+    def graph_capture(self) -> Capture:
+        """The graphs of one capture share their memory, so a replay voids the results of the others."""
+        raise NotImplementedError(f"The device {self} has no graphs.")
 
     def library_versions(self) -> dict[str, str]:
         """Of the vendor's libraries that Paddle was built with."""
@@ -161,6 +179,7 @@ class Gpu(Accelerator):
     """NVIDIA's, under CUDA."""
 
     backend = "nccl"
+    has_graphs = True
     # cuBLAS and NCCL allocate outside Paddle's pool, and have their own words.
     out_of_memory_signs = (
         *Device.out_of_memory_signs,
@@ -182,6 +201,27 @@ class Gpu(Accelerator):
         self.release_cached_memory()
         free, _ = import_paddle().cuda.mem_get_info(self.index)
         return min(at_most, int(free))
+
+    def graph_capture(self) -> Capture:
+        paddle = import_paddle()
+        from paddle.device.cuda.graphs import CUDAGraph
+
+        pool = paddle.base.core.CUDAGraph.gen_new_memory_pool_id()
+
+        def capture(function: Callable[[], "Tensor"]) -> tuple[Graph, "Tensor"]:
+            graph = CUDAGraph(paddle.CUDAPlace(self.index), "thread_local", pool)
+            paddle.device.synchronize(self.place)
+            graph.capture_begin()
+            try:
+                output = function()
+            except BaseException:
+                with suppress(Exception):  # a stream that is left capturing refuses all later work
+                    graph.capture_end()
+                raise
+            graph.capture_end()
+            return graph, output
+
+        return capture
 
     def library_versions(self) -> dict[str, str]:
         version = import_paddle().version

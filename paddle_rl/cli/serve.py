@@ -31,7 +31,11 @@ def run(args: argparse.Namespace) -> int:
 
         rollout = config.rollout
         limits = Limits(
-            model.max_context, rollout.max_new_tokens, rollout.max_sequences, args.max_open_sequences, args.max_body_mb
+            model.max_context,
+            rollout.max_new_tokens,
+            rollout.usual_sequences,
+            args.max_open_sequences,
+            args.max_body_mb,
         )
         # Paddle reports SIGTERM as a crash, and a script's background job starts with SIGINT ignored.
         for number in signal.SIGINT, signal.SIGTERM:

@@ -7,6 +7,8 @@ from pydantic import Field, field_validator, model_validator
 from paddle_rl.config.rewards import VARIABLE_NAME, check_url
 from paddle_rl.config.section import Section
 
+USUAL_SEQUENCES = 256
+
 
 class ServerConfig(Section):
     """A server that generates in place of the built-in engine. It must see `output_dir` under the same path."""
@@ -50,8 +52,8 @@ class RolloutConfig(Section):
     """Strings that end a response, besides the model's stop tokens."""
     keep_stop_string: bool = True
     """Whether rewards see the stop string at the end of the text."""
-    max_sequences: int = Field(256, ge=1)
-    """Sequences that one replica decodes at once."""
+    max_sequences: int | None = Field(None, ge=1)
+    """Sequences that one replica decodes at once. By default as many as memory allows, up to 1,024; on a CPU 256."""
     kv_cache_tokens: int | None = Field(None, ge=1)
     """The most that one replica's KV cache grows to. By default a share of the free memory."""
     staleness: int = Field(0, ge=0, le=64)
@@ -62,6 +64,11 @@ class RolloutConfig(Section):
     """In a mixture of experts, the trainer sends each token to the experts that the sampler chose."""
     server: ServerConfig | None = None
     """Generate on a server of your own."""
+
+    @property
+    def usual_sequences(self) -> int:
+        """`max_sequences` for plans, and for engines whose memory we do not see."""
+        return self.max_sequences or USUAL_SEQUENCES
 
     @property
     def is_asynchronous(self) -> bool:

@@ -7,10 +7,14 @@ import numpy as np
 import paddle
 import paddle.distributed as dist
 
+from paddle_rl.config.rollout import USUAL_SEQUENCES
+from paddle_rl.device import current_device
 from paddle_rl.engine.blocks import BlockPool
+from paddle_rl.engine.graphs import StepGraphs
+from paddle_rl.engine.noise import NoiseAhead, race_noise
 from paddle_rl.engine.routes import RouteCache
 from paddle_rl.engine.runner import Runner
-from paddle_rl.engine.sampler import draw_tokens
+from paddle_rl.engine.sampler import draw_tokens, plan_draws
 from paddle_rl.engine.scheduler import Request, Scheduler
 from paddle_rl.engine.states import StatePool
 from paddle_rl.engine.stopping import Detokenizer, take_finished
@@ -18,11 +22,14 @@ from paddle_rl.models.decoder import Decoder
 from paddle_rl.models.parts import MixtureOfExperts
 from paddle_rl.models.parts.delta_net import state_slots
 from paddle_rl.records import Completion, Ints
-from paddle_rl.tensors import to_tensor
+from paddle_rl.tensors import Upload, to_tensor
 
 logger = logging.getLogger(__name__)
 
-FREE_MEMORY_SHARE = 0.6  # for the cache; the rest is for activations and logits
+# Of the free memory. The rest is for activations.
+CACHE_SHARE = 0.6
+SEQUENCES_SHARE = 0.3  # for what a sequence needs beside the cache
+FEWEST_SEQUENCES, MOST_SEQUENCES = 16, 1024
 
 
 class Engine:
@@ -37,21 +44,26 @@ class Engine:
         self,
         model: Decoder,
         tokenizer: Detokenizer,
-        max_sequences: int,
+        max_sequences: int | None,
         kv_cache_tokens: int | None = None,
         reports_routes: bool = True,
     ) -> None:
+        """Without `max_sequences`, free memory decides."""
         self._reports_routes = reports_routes
         self.model, self._tokenizer, self._shape = model, tokenizer, model.cache_shape
         self._max_sequences, self._kv_cache_tokens = max_sequences, kv_cache_tokens
         self._warned_of_small_cache = False
+        self.graphs = StepGraphs()
         self._start_empty()
 
     def _start_empty(self) -> None:
         self._pool = BlockPool(0, self._shape.block_size)
         self._routes, self._states = self._route_cache(), StatePool() if self.model.state_shapes else None
-        self._scheduler = Scheduler(self._pool, self._max_sequences, self._routes, self._states)
-        self._runner = Runner(self.model, self._routes)
+        self._scheduler = Scheduler(self._pool, self._max_sequences or FEWEST_SEQUENCES, self._routes, self._states)
+        self._has_limit = self._max_sequences is not None
+        self._runner = Runner(self.model, self._routes, self.graphs)
+        # On a CPU the noise is a small part of a step, and its thread would take a core from the products.
+        self._noise = NoiseAhead() if current_device().is_accelerator else None
         self._has_new_requests = False
 
     def _route_cache(self) -> RouteCache | None:
@@ -89,25 +101,46 @@ class Engine:
             return {}
         if self._has_new_requests:
             self._has_new_requests = False
+            self._choose_sequences()
             self._grow_states()
             self._grow_cache()
         with paddle.no_grad():
-            logits = self._runner.next_logits(self._scheduler, lambda: on_tokens(0))
-            tokens, logprobs = draw_tokens(logits, self._scheduler, self._tokenizer.stop_token_ids)
+            upload, vocabulary = Upload(), self.model.architecture.vocab_size
+            step = self._runner.plan(self._scheduler, upload)
+            stops = self._tokenizer.stop_token_ids
+            draws = plan_draws(self._scheduler, stops, vocabulary, upload, self._noise or race_noise)
+            tokens, logprobs = draw_tokens(self._runner.logits(step, lambda: on_tokens(0)), draws)
         self._scheduler.append(tokens, logprobs)
         on_tokens(len(tokens))
         return take_finished(self._scheduler, self._tokenizer)
 
     def release(self) -> None:
         """Drop all requests and free the cache. After an error in `step`, this makes the engine usable again."""
-        self._runner.states.release()
-        self._runner.cache.release()
+        self._runner.release()
+        if self._noise:
+            self._noise.close()
         self._start_empty()
+
+    def _choose_sequences(self) -> None:
+        """Once between releases. It is a power of two, so that a little more or less memory seldom changes a batch."""
+        requests = self._scheduler.requests
+        if self._has_limit or len(requests) <= FEWEST_SEQUENCES:
+            return
+        self._has_limit = True
+        shape, beside_cache = self._shape, self.model.architecture.decoding_bytes(self.model.place.tensor)
+        tokens = max(len(request.token_ids) + request.longest_response for request in requests)
+        in_cache = -(-tokens // shape.block_size) * shape.block_bytes
+        most = MOST_SEQUENCES if current_device().is_accelerator else USUAL_SEQUENCES
+        free = self._free_bytes(at_most=int(most * max(beside_cache / SEQUENCES_SHARE, in_cache / CACHE_SHARE)) + 1)
+        cache = free * CACHE_SHARE if self._kv_cache_tokens is None else self._kv_cache_tokens / tokens * in_cache
+        # Most responses end early, so the usual number may run even if the cache could not hold them at full length.
+        fitting = min(most, free * SEQUENCES_SHARE / beside_cache, max(USUAL_SEQUENCES, cache / in_cache))
+        self._scheduler.max_sequences = max(FEWEST_SEQUENCES, 1 << max(1, int(fitting + 1e-6)).bit_length() - 1)
 
     def _grow_states(self) -> None:
         if self._states is None:
             return
-        requests, most = self._scheduler.requests, self._max_sequences
+        requests, most = self._scheduler.requests, self._scheduler.max_sequences
         continued = self._scheduler.kept_episodes + sum(not request.is_last for request in requests)
         enough = state_slots(min(most, len(requests)), min(most, continued))
         if enough > self._states.slots:
@@ -134,7 +167,7 @@ class Engine:
             )
         blocks = max(fewest, min(wanted, allowed, self._shape.most_blocks))
         if blocks > present:
-            self._runner.cache.grow(blocks)
+            self._runner.grow_cache(blocks)
             self._pool.grow(blocks)
             if self._routes is not None:
                 self._routes.grow(blocks)
@@ -146,7 +179,7 @@ class Engine:
         new_tokens = np.array([request.longest_response for request in requests])
         own_blocks = -(-(tails + new_tokens) // size) + 1
         of_prompt = {id(request.token_ids): count for request, count in zip(requests, prompt_blocks, strict=True)}
-        at_once = self._max_sequences + 1
+        at_once = self._scheduler.max_sequences + 1
         enough = sum(sorted(of_prompt.values())[-at_once:]) + np.sort(own_blocks)[-at_once:].sum()
         enough += self._scheduler.kept_blocks
         return int((prompt_blocks + own_blocks).max()), int(enough)
@@ -154,10 +187,15 @@ class Engine:
     def _blocks_allowed(self, wanted: int) -> int:
         if self._kv_cache_tokens is not None:
             return -(-self._kv_cache_tokens // self._shape.block_size)
-        free = self._shape.blocks_in_free_memory(at_most=int(wanted / FREE_MEMORY_SHARE) + 2)
-        allowed = int((free + self._pool.blocks) * FREE_MEMORY_SHARE)
+        block_bytes = self._shape.block_bytes
+        free = self._free_bytes(at_most=(int(wanted / CACHE_SHARE) + 2) * block_bytes) // block_bytes
+        return int((free + self._pool.blocks) * CACHE_SHARE)
+
+    def _free_bytes(self, at_most: int) -> int:
+        """On the fullest of the tensor ranks."""
+        free = current_device().free_bytes(at_most)
         if self.model.tensor_group is None:
-            return allowed
-        least = to_tensor([allowed], "int64")
+            return free
+        least = to_tensor([free], "int64")
         dist.all_reduce(least, dist.ReduceOp.MIN, group=self.model.tensor_group)
         return int(least.item())

@@ -9,12 +9,12 @@ import numpy as np
 import paddle
 
 from paddle_rl.engine.blocks import BlockPool
-from paddle_rl.engine.sampler import draw_tokens
+from paddle_rl.engine.sampler import draw_tokens, plan_draws
 from paddle_rl.engine.scheduler import Request, Scheduler
 from paddle_rl.engine.stopping import Detokenizer, take_finished
 from paddle_rl.errors import UserError
 from paddle_rl.records import Completion, Ints
-from paddle_rl.tensors import to_tensor
+from paddle_rl.tensors import Upload, to_tensor
 
 logger = logging.getLogger(__name__)
 
@@ -74,7 +74,8 @@ class PaddleNLPEngine:
         with paddle.no_grad():
             logits, self._cache = self.model.next_logits(so_far, self._cache, cached=self._cache_works)
             of_running = paddle.gather(logits, to_tensor(wave.running))
-            tokens, logprobs = draw_tokens(of_running, wave, self._tokenizer.stop_token_ids)
+            draws = plan_draws(wave, self._tokenizer.stop_token_ids, logits.shape[1], Upload())
+            tokens, logprobs = draw_tokens(of_running, draws)
         wave.append(tokens, logprobs)
         on_tokens(len(tokens))
         completions = take_finished(wave, self._tokenizer)

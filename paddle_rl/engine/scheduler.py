@@ -7,11 +7,17 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from paddle_rl.engine.blocks import BlockPool
+from paddle_rl.engine.noise import Words, splitmix
 from paddle_rl.engine.routes import RouteCache
 from paddle_rl.engine.states import StatePool
 from paddle_rl.kernels import EMPTY_STATE
 from paddle_rl.packing import routed_keys
 from paddle_rl.records import Floats, Ints, Routes, Sampling
+
+
+def prefix_fingerprints(keys: Ints) -> Words:
+    """A number for each token, equal only where all tokens up to it are, but for a chance of 2⁻⁶⁴."""
+    return np.cumsum(splitmix(keys.astype(np.uint64), np.arange(len(keys))))
 
 
 @dataclass(frozen=True, eq=False)
@@ -61,6 +67,7 @@ class Prefill:
     """A context whose tokens from `cached` on must be computed. Its last row predicts a sequence's next token."""
 
     tokens: Ints
+    keys: Ints  # by which its blocks are found
     blocks: list[int]
     cached: int
     routes: Routes | None = None  # to be replayed in its first tokens
@@ -97,6 +104,7 @@ class Scheduler:
         self.prompt_lengths = np.zeros(0, np.int64)
         self.longest_responses = np.zeros(0, np.int64)
         self.seeds = np.zeros(0, np.uint64)
+        self.fingerprints = np.zeros(0, np.uint64)  # of all of a sequence's tokens
         self.state_slots = np.zeros(0, np.int64)
         self.open_prompt: Prefill | None = None  # kept while some of its samples have started and others wait
         self._block_counts = np.zeros(0, np.int64)
@@ -105,7 +113,7 @@ class Scheduler:
         self._free_slots: list[int] = []  # taken from the end
         self._kept: dict[tuple[int, ...], list[int]] = {}  # for episodes between their turns, the oldest first
         self._waiting: deque[Sequence] = deque()
-        self._pool, self._max_sequences, self._longest = pool, max_sequences, 0
+        self._pool, self.max_sequences, self._longest = pool, max_sequences, 0
         self._routes, self._states = routes, states
 
     @property
@@ -172,8 +180,9 @@ class Scheduler:
                 self._block_counts[slot] += 1
 
     def admit(self) -> Admission:
-        self._grow_arrays()
         admission = Admission()
+        if self._waiting:
+            self._grow_arrays()
         while self._waiting and self._free_slots:
             sequence = self._waiting[0]
             spare = len(self._occupants)  # a block each to grow into, or newcomers would be preempted at once
@@ -202,13 +211,13 @@ class Scheduler:
         keys, size = sequence.cache_keys, self._pool.block_size
         if self._states is None:
             acquired = self._pool.acquire(keys, spare)
-            return Prefill(sequence.tokens, *acquired, sequence.routes) if acquired else None
+            return Prefill(sequence.tokens, keys, *acquired, sequence.routes) if acquired else None
         digests = self._pool.digests(keys[:-1])
         found = self._pool.count_found(digests)
         reused = self._states.reach(digests[:found])
         if not (acquired := self._pool.acquire(keys, spare, reused)):
             return None
-        prefill = Prefill(sequence.tokens, *acquired, sequence.routes)
+        prefill = Prefill(sequence.tokens, keys, *acquired, sequence.routes)
         if reused:
             prefill.first_state = self._states.use(digests[reused - 1])
         # Where it parts from what is cached, others will too, and a later turn goes on from near its end.
@@ -235,6 +244,7 @@ class Scheduler:
         """One more token for each running sequence."""
         place = self.running, self.lengths[self.running]
         self.tokens[place], self.logprobs[place] = tokens, logprobs
+        self.fingerprints[self.running] += splitmix(tokens.astype(np.uint64), place[1])
         self.lengths[self.running] += 1
 
     def remove(self, slot: int, *, has_finished: bool = True) -> Sequence:
@@ -288,11 +298,12 @@ class Scheduler:
         self.tables[slot, : len(blocks)], self._block_counts[slot] = blocks, len(blocks)
         self.longest_responses[slot] = sequence.request.longest_response
         self.seeds[slot], self.state_slots[slot] = sequence.request.seed, state
+        self.fingerprints[slot] = prefix_fingerprints(sequence.cache_keys)[-1]
         self._samplings[sequence.request.sampling] += 1
 
     def _grow_arrays(self) -> None:
         present, width = self.tokens.shape
-        slots = max(present, min(self._max_sequences, len(self._occupants) + len(self._waiting)))
+        slots = max(present, min(self.max_sequences, len(self._occupants) + len(self._waiting)))
         if slots == present and self._longest == width:
             return
         self.tokens = _padded(self.tokens, slots, self._longest)
@@ -302,6 +313,7 @@ class Scheduler:
         self.prompt_lengths = _padded(self.prompt_lengths, slots)
         self.longest_responses = _padded(self.longest_responses, slots)
         self.seeds = _padded(self.seeds, slots)
+        self.fingerprints = _padded(self.fingerprints, slots)
         self.state_slots = _padded(self.state_slots, slots)
         self._block_counts = _padded(self._block_counts, slots)
         self._free_slots = [*reversed(range(present, slots)), *self._free_slots]

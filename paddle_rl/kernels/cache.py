@@ -35,12 +35,12 @@ class CacheShape:
     @property
     def most_blocks(self) -> int:
         """The most blocks that a cache may have: some of Paddle's kernels count a tensor's elements in 32 bits."""
-        return (2**31 - 1) // self._block_elements
+        return (2**31 - 1) // self._block_elements - 1  # one may be the spare
 
-    def blocks_in_free_memory(self, at_most: int) -> int:
-        element_bytes = 4 if self.dtype == "float32" else 2
-        block_bytes = 2 * self.layers * self._block_elements * element_bytes  # keys and values
-        return current_device().free_bytes(at_most * block_bytes) // block_bytes
+    @property
+    def block_bytes(self) -> int:
+        """Of the keys and values of all layers."""
+        return 2 * self.layers * self._block_elements * (4 if self.dtype == "float32" else 2)
 
     @property
     def _block_elements(self) -> int:
@@ -48,7 +48,10 @@ class CacheShape:
 
 
 class KVCache:
-    """For each layer, keys and values as [blocks, kv_heads, block_size, head_dim]. It starts without blocks."""
+    """For each layer, keys and values as [blocks, kv_heads, block_size, head_dim]. It starts without blocks.
+
+    On an accelerator a spare block follows the others, for the writes of a decoding step that belong nowhere.
+    """
 
     def __init__(self, shape: CacheShape) -> None:
         self._shape = shape
@@ -67,8 +70,8 @@ class KVCache:
     def _allocate(self, blocks: int) -> paddle.Tensor:
         shape = self._shape
         # On a CPU, pages that are never written take no memory. No CPU kernel reads a slot before it is written.
-        allocate = paddle.zeros if current_device().is_accelerator else paddle.empty
-        return allocate([blocks, shape.kv_heads, shape.block_size, shape.head_dim], shape.dtype)
+        allocate, spare = (paddle.zeros, 1) if current_device().is_accelerator else (paddle.empty, 0)
+        return allocate([blocks + spare, shape.kv_heads, shape.block_size, shape.head_dim], shape.dtype)
 
     def copy_blocks(self, source_of: Mapping[int, int]) -> None:
         """`source_of` has, for each block to be written, the block to read."""

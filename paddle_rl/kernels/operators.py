@@ -8,12 +8,11 @@ from paddle import Tensor
 from paddle_rl.kernels.cache import KVCache, PagedBatch
 from paddle_rl.kernels.guard import heads_of
 from paddle_rl.kernels.portable.attention import Attend, AttendCached, packed_attention
-from paddle_rl.kernels.portable.layers import AdamWStep, Dense, computable, split_heads
+from paddle_rl.kernels.portable.blocks import Blocks, Repeats
+from paddle_rl.kernels.portable.layers import AdamWStep, Dense, Heads, computable, norm_heads
 from paddle_rl.kernels.rotary import Rotary
-from paddle_rl.kernels.selection import PORTABLE, check_activations, kernel
+from paddle_rl.kernels.selection import PORTABLE, check_activations, float32_kernel, kernel
 from paddle_rl.packing import PackedBatch
-from paddle_rl.records import Floats, Ints
-from paddle_rl.tensors import to_tensor
 
 
 def rms_norm(x: Tensor, weight: Tensor, eps: float) -> Tensor:
@@ -35,11 +34,6 @@ def sigmoid_gated(x: Tensor, gate: Tensor) -> Tensor:
     return (computable(x) * sigmoid(computable(gate))).astype(x.dtype)
 
 
-def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
-    """`weight` is [in, out]."""
-    return kernel("linear", x)(x, weight, bias)
-
-
 def add_adapters(base: Tensor, narrow: Tensor, up: Tensor, mask: Tensor) -> Tensor:
     """`base` plus the LoRA adapters of a fused projection's parts, as one block-diagonal product.
 
@@ -53,32 +47,15 @@ def head_logits(hidden: Tensor, weight: Tensor) -> Tensor:
     return kernel("head_logits", hidden)(hidden, weight)
 
 
-def split_and_rotate(
-    qkv: Tensor, rotary: Rotary, heads: int, kv_heads: int, q_norm: Tensor | None, k_norm: Tensor | None, eps: float
-) -> tuple[Tensor, Tensor, Tensor]:
-    """Queries, keys and values as [rows, their heads, head_dim]. The norms act on each head, before the rotation."""
-    if q_norm is not None or k_norm is not None:
-        parts = [
-            part if weight is None else rms_norm(part.flatten(0, 1), computable(weight), eps)
-            for part, weight in zip(split_heads(computable(qkv), heads, kv_heads), (q_norm, k_norm, None), strict=True)
-        ]
-        qkv = paddle.concat([part.reshape([qkv.shape[0], -1]) for part in parts], axis=1).astype(qkv.dtype)
-    shape = heads, kv_heads, qkv.shape[1] // (heads + 2 * kv_heads)
-    return kernel("split_and_rotate", qkv, shape)(qkv, rotary, heads, kv_heads)
+def split_and_rotate(qkv: Tensor, rotary: Rotary, heads: Heads) -> tuple[Tensor, Tensor, Tensor]:
+    """Queries, keys and values as [rows, their heads, head_dim]. The norms act before the rotation."""
+    shape = heads.queries, heads.keys, qkv.shape[1] // (heads.queries + 2 * heads.keys)
+    return kernel("split_and_rotate", qkv, shape)(norm_heads(qkv, heads, rms_norm), rotary, heads.queries, heads.keys)
 
 
-def before_attention(
-    hidden: Tensor, norm: Tensor, eps: float, qkv: Dense, rotary: Rotary, heads: int, kv_heads: int
-) -> tuple[Tensor, Tensor, Tensor]:
-    """A block's queries, keys and values, without a gradient."""
-    return kernel("before_attention", hidden)(hidden, norm, eps, qkv, rotary, heads, kv_heads)
-
-
-def after_attention(
-    hidden: Tensor, attended: Tensor, norm: Tensor, eps: float, output: Dense, gate_up: Dense, down: Dense
-) -> Tensor:
-    """The rest of a block, both residual sums included, without a gradient."""
-    return kernel("after_attention", hidden)(hidden, attended, norm, eps, output, gate_up, down)
+def project(x: Tensor, dense: Dense, residual: Tensor | None = None) -> Tensor:
+    """Where `fuses_blocks`, and without a gradient."""
+    return kernel("project", x)(x, dense, residual)
 
 
 class Attention(Protocol):
@@ -113,8 +90,8 @@ class ProbingAttention:
 class PagedAttention:
     """Stores the new rows' keys and values in the cache, and attends to each sequence's whole context."""
 
-    def __init__(self, cache: KVCache, batch: PagedBatch) -> None:
-        self._cache = cache
+    def __init__(self, cache: KVCache, batch: PagedBatch, repeats: Repeats | None = None) -> None:
+        self._cache, self._repeats = cache, repeats
         self._batch = batch
         self._by_window: dict[int | None, AttendCached] = {}
 
@@ -122,20 +99,25 @@ class PagedAttention:
         if window not in self._by_window:
             name = "decode_attention" if self._batch.is_decoding else "prefill_attention"
             self._by_window[window] = kernel(name, q, heads_of(q, k))(self._batch, k.shape[1], window)
-        return self._by_window[window](q, k, v, *self._cache.layers[layer])
+        if self._repeats is None:
+            return self._by_window[window](q, k, v, *self._cache.layers[layer])
+        q, k, v = (paddle.gather(tensor, self._repeats.places) for tensor in (q, k, v))
+        return paddle.gather(self._by_window[window](q, k, v, *self._cache.layers[layer]), self._repeats.distinct)
+
+    def run_blocks(self, hidden: Tensor, blocks: Blocks, rotary: Rotary) -> Tensor:
+        """All of a model's blocks with this attention, where `fuses_blocks`."""
+        return kernel("run_blocks", hidden)(hidden, blocks, rotary, self._batch, self._cache.layers, self._repeats)
 
 
 def draw(
-    logits: Tensor, shaped: Tensor, noise: Floats | None, temperature: float, top_k: int | None, top_p: float
-) -> tuple[Ints, Floats]:
-    """A token for each row of `shaped`, and its log-probability under `logits`: NaN if any of those is not finite.
+    logits: Tensor, shaped: Tensor, noise: Tensor | None, temperature: float, top_k: int | None, top_p: float
+) -> Tensor:
+    """[rows, 2]: a token for each row of `shaped`, and its log-probability under `logits`, for one download.
 
-    Without `noise` the token is the likeliest. `noise` is [rows, noise_width(vocabulary)], each number the reciprocal
-    of an exponential variate.
+    The second is NaN if a logit is not finite. Without `noise` the token is the likeliest. `noise` is
+    [rows, noise_width(vocabulary)], each number the reciprocal of an exponential variate.
     """
-    on_device = None if noise is None else to_tensor(noise)
-    tokens, logprobs = kernel("draw", logits)(logits, shaped, on_device, temperature, top_k, top_p)
-    return tokens.numpy(), logprobs.numpy()
+    return kernel("draw", logits)(logits, shaped, noise, temperature, top_k, top_p)
 
 
 def adamw_update(
@@ -152,14 +134,14 @@ def adamw_update(
     step: int,
     grad_scale: float,
 ) -> None:
-    """One AdamW step on `grad × grad_scale`, in place on float32 tensors. `step` counts from 1."""
+    """One AdamW step on `grad × grad_scale`, in place on float32 tensors, `grad` included. `step` counts from 1."""
     second_correction = (1 - beta2**step) ** -0.5
     step_size = lr / (1 - beta1**step)
     numbers = AdamWStep(
         grad_scale, beta1, 1 - beta1, beta2, 1 - beta2, second_correction, eps, 1 - lr * weight_decay, step_size
     )
     with paddle.no_grad():
-        kernel("adamw_update", param)(param, grad, moment1, moment2, numbers)
+        float32_kernel("adamw_update", param)(param, grad, moment1, moment2, numbers)
 
 
 def sum_of_squares(tensor: Tensor) -> Tensor:

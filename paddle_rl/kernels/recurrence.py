@@ -7,10 +7,10 @@ import paddle
 from paddle import Tensor
 from paddle.autograd import PyLayer
 
-from paddle_rl.kernels.guard import Kernel
 from paddle_rl.kernels.plans import tree_nodes
 from paddle_rl.kernels.portable.delta_rule import ChunkedScan, DeltaInputs, Scan, Segment, State, StateShape
 from paddle_rl.kernels.selection import kernel
+from paddle_rl.kernels.trials import Kernel
 from paddle_rl.packing import PackedBatch
 from paddle_rl.records import Ints
 from paddle_rl.tensors import to_tensor

@@ -17,7 +17,11 @@ class Rotary:
         self.sin = to_tensor(np.sin(angles) * np.float32(scale))
         self.channels = 2 * len(inverse_frequencies)  # the first of each head. Any others do not turn
         self.interleaved = interleaved
+        self._inverse_frequencies, self._scale = inverse_frequencies, scale
         self._per_channel: dict[paddle.dtype, list[paddle.Tensor]] = {}
+
+    def at(self, positions: Ints) -> "Rotary":
+        return Rotary(positions, self._inverse_frequencies, self.interleaved, self._scale)
 
     def per_channel(self, dtype: paddle.dtype) -> list[paddle.Tensor]:
         """Cosines and sines with one column for each channel: [1, rows, 1, head_dim]."""

@@ -14,8 +14,8 @@ from paddle_rl.device import current_device
 from paddle_rl.errors import UserError
 from paddle_rl.kernels import accelerator, guard
 from paddle_rl.kernels.cpu import build, memory, operators
-from paddle_rl.kernels.guard import Kernel, Shape
-from paddle_rl.kernels.portable import attention, delta_rule, experts, layers, sampling, softmax
+from paddle_rl.kernels.portable import attention, blocks, delta_rule, experts, layers, sampling, softmax
+from paddle_rl.kernels.trials import Kernel, Shape
 
 logger = logging.getLogger(__name__)
 
@@ -27,10 +27,15 @@ PORTABLE: dict[str, Kernel] = {
     "head_logits": layers.head_logits,
     "split_and_rotate": layers.split_and_rotate,
     "before_attention": layers.before_attention,
-    "after_attention": layers.after_attention,
+    "project": layers.project,
+    "run_blocks": blocks.run_blocks,
+    "bind_projection": layers.bind_projection,
+    "feed_forward": layers.feed_forward,
+    "add_outer_product": layers.add_outer_product,
     "packed_attention": attention.packed_attention,
     "prefill_attention": attention.prefill_attention,
     "decode_attention": attention.decode_attention,
+    "decode_projected": attention.decode_projected,
     "softmax_statistics": softmax.softmax_statistics,
     "softmax_gradient": softmax.softmax_gradient,
     "draw": sampling.draw,
@@ -46,6 +51,10 @@ PORTABLE: dict[str, Kernel] = {
 }
 
 
+# Kernels whose operators are not compiled for certain widths.
+ANY_SHAPE = ("bind_projection", "add_outer_product", "softmax_statistics", "softmax_gradient", "adamw_update")
+
+
 class ModelShape(NamedTuple):
     """The widths of a model on one rank."""
 
@@ -58,6 +67,8 @@ class ModelShape(NamedTuple):
         """What the kernel of that name is called with. Some families have a norm on each head."""
         if name == "rms_norm":
             return [(self.hidden,), (self.head_dim,)]
+        if name in ANY_SHAPE:
+            return [()]
         return [(self.heads, self.kv_heads, self.head_dim)]
 
 
@@ -78,7 +89,7 @@ class GuardedKernels:
         self._faults: dict[tuple[str, Shape | None], str | None] = {}
         self._passed: dict[tuple[str, Shape | None], Kernel] = {}
 
-    def kernel(self, name: str, shape: Shape | None) -> Kernel:
+    def kernel(self, name: str, shape: Shape) -> Kernel:
         return self._passed.get(self._key(name, shape)) or PORTABLE[name]
 
     def check(self, model: ModelShape) -> dict[str, str | None]:
@@ -102,7 +113,7 @@ class GuardedKernels:
             if fault:
                 self._record(name, shape, f"{fault} on the model's own activations in layer {layer}")
 
-    def _key(self, name: str, shape: Shape | None) -> tuple[str, Shape | None]:
+    def _key(self, name: str, shape: Shape) -> tuple[str, Shape | None]:
         if self._by_shape:
             return name, shape
         return name, None
@@ -115,7 +126,7 @@ class GuardedKernels:
             return
         self._passed.pop(key, None)
         if fault != guard.ABSENT:  # for which the start-up line is enough
-            where = f" for the shape {' × '.join(map(str, shape))}" if self._by_shape else ""
+            where = f" for the shape {' × '.join(map(str, shape))}" if self._by_shape and shape else ""
             logger.warning("The fused %s kernel %s. The slower, portable one takes its place%s.", name, fault, where)
 
 
@@ -163,10 +174,17 @@ def _switch_on(dtype: str) -> GuardedKernels:
     return _accelerator_kernels(dtype)
 
 
-def kernel(name: str, like: Tensor, shape: Shape | None = None) -> Kernel:
+def kernel(name: str, like: Tensor, shape: Shape = ()) -> Kernel:
     """The implementation for tensors with the device and dtype of `like`."""
     guarded = _guarded_for(like)
     return guarded.kernel(name, shape) if guarded else PORTABLE[name]
+
+
+def float32_kernel(name: str, like: Tensor) -> Kernel:
+    """The implementation of a kernel that takes float32 whatever the model's dtype, for the device of `like`."""
+    on_cpu = not _accelerator_in_use or like.place.is_cpu_place()
+    offers = (guarded.kernel(name, ()) for (is_cpu, _), guarded in _in_use.items() if is_cpu == on_cpu)
+    return next(offers, PORTABLE[name])
 
 
 def check_activations(q: Tensor, k: Tensor, v: Tensor, window: int | None, layer: int) -> None:
@@ -182,9 +200,14 @@ def _guarded_for(tensor: Tensor) -> GuardedKernels | None:
 
 
 def fuses_blocks(hidden: Tensor) -> bool:
-    """Whether `before_attention` and `after_attention` are faster for these rows than the kernels they are made of."""
-    names = "before_attention", "after_attention"
+    """Whether these rows are few, and there are kernels for whole parts of a block that beat those they are made of."""
+    names = "before_attention", "project", "feed_forward", "run_blocks"
     return operators.is_skinny(hidden) and all(kernel(name, hidden) != PORTABLE[name] for name in names)
+
+
+def fuses_decoding(like: Tensor, heads: Shape) -> bool:
+    """Whether `DecodingAttention` may be used. Its FlashAttention is checked on real weights as `decode_attention`."""
+    return all(kernel(name, like, heads) != PORTABLE[name] for name in ("decode_projected", "decode_attention"))
 
 
 @contextmanager

@@ -11,12 +11,13 @@ from paddle.distributed.fleet.utils import recompute
 from paddle_rl import kernels
 from paddle_rl.device import current_device
 from paddle_rl.models.architecture import Architecture, block_prefix
+from paddle_rl.models.fused_blocks import FusedBlocks
 from paddle_rl.models.layers import (
     BlockLayer,
     BuildContext,
-    Entropy,
     ForwardPass,
-    FusedBlock,
+    GatedMLPLayer,
+    RMSNormLayer,
     ValueHeadLayer,
     VocabularyLayer,
     Weights,
@@ -29,6 +30,7 @@ from paddle_rl.parallel.layout import Place
 from paddle_rl.parallel.storage import numpy_dtype, unallocated_parameter
 from paddle_rl.parallel.tensor_parallel import TensorParallel
 from paddle_rl.records import Ints, TokenPath
+from paddle_rl.tensors import to_tensor
 from paddle_rl.weights.names import EMBEDDING, LM_HEAD, VALUE_WEIGHT
 
 PROBE_TOKENS = 80  # more than a block of the KV cache
@@ -40,7 +42,7 @@ class OutputOptions:
 
     logprobs: bool = False
     temperature: float = 1.0
-    entropy: Entropy = "none"
+    entropy: kernels.Entropy = "none"
     values: bool = False
     hidden: bool = False
     divergence: kernels.Divergence | None = None  # from a teacher, beside the log-probabilities
@@ -84,7 +86,7 @@ class Decoder(nn.Layer):
         self.dtype_name, self.tensor_group, self.expert_group = dtype, tensor_group, expert_group
         kernels.prepare(dtype, shape_on_rank(self.architecture, place.tensor))
         # Rounded to the dtype, as the models were trained.
-        self._embedding_scale = float(np.array(self.architecture.scales.embedding, numpy_dtype(dtype)))
+        self.embedding_scale = float(np.array(self.architecture.scales.embedding, numpy_dtype(dtype)))
         self.layouts = layouts = spec.layouts(place)
         self.weights = weights = self._create_weights(shared or {})
         self.borrowed = frozenset(weights.keys() & (shared or {}).keys())
@@ -98,8 +100,7 @@ class Decoder(nn.Layer):
         for layer in spec.layers(place):
             in_block = replace(context, prefix=block_prefix(layer), layer=layer)
             self.blocks.append(BlockLayer(self.architecture.blocks[layer], in_block))
-        fusable = tensor_group is None and all(map(FusedBlock.fits, self.blocks))
-        self.fused_blocks = [FusedBlock(block) for block in self.blocks] if fusable else None
+        self._fused = FusedBlocks(self.blocks, tensor_group is not None)
         self.norm = self.architecture.final_norm.build(context) if place.is_last_stage else None
         self.value_head = ValueHeadLayer(layouts, weights) if VALUE_WEIGHT in weights else None
 
@@ -126,21 +127,33 @@ class Decoder(nn.Layer):
         dropout_seed: int | None = None,
         attend: kernels.Attention | None = None,
         routing: Routing | None = None,
+        rows: Ints | None = None,
     ) -> Tensor:
-        """This stage's layers on a packed batch. `hidden` is the previous stage's output."""
+        """This stage's layers on a packed batch. `hidden` is the previous stage's output.
+
+        Where `can_drop_rows`, `rows` may name the only ones that are to be returned.
+        """
         split = TensorParallel(self.tensor_group, self.place.sequence_parallel)
         attend = attend or kernels.PackedAttention(batch)
         recur, routing = kernels.PackedRecurrence(batch), routing or Routing(batch.routes)
-        rotary, window_rotary = self._rotaries(batch.positions)
+        rotary, window_rotary = self.rotaries(batch.positions)
         shared = ForwardPass(rotary, window_rotary, attend, recur, routing, split, self.expert_group, dropout_seed)
         if self.place.is_first_stage:
             hidden = self._embed(batch.token_ids, shared)
         for block in self.blocks:
+            kept = rows if block is self.blocks[-1] else None
             if recomputed:
-                hidden = recompute(block, hidden, shared, use_reentrant=False, preserve_rng_state=False)
+                hidden = recompute(block, hidden, shared, kept, use_reentrant=False, preserve_rng_state=False)
             else:
-                hidden = block(hidden, shared)
+                hidden = block(hidden, shared, kept)
         return hidden if self.norm is None else self.norm(hidden, shared)
+
+    def can_drop_rows(self, dropout_seed: int | None) -> bool:
+        """Whether the last block may leave out rows. Routes, dropout's masks and ranks' shares all go by the row."""
+        has_dropout = dropout_seed is not None and self.spec.lora is not None and self.spec.lora.dropout > 0
+        if has_dropout or self.place.sequence_parallel or not (self.place.is_last_stage and len(self.blocks)):
+            return False
+        return all(type(layer) in (RMSNormLayer, GatedMLPLayer) for layer in self.blocks[-1].feed_forward)
 
     @property
     def cache_shape(self) -> kernels.CacheShape:
@@ -170,6 +183,12 @@ class Decoder(nn.Layer):
     def outputs(self, hidden: Tensor, rows: Ints, targets: Ints, wanted: OutputOptions) -> Outputs:
         """The heads, on the last stage: `rows` of `hidden` predict `targets`."""
         split = TensorParallel(self.tensor_group, self.place.sequence_parallel)
+        if not (wanted.divergence or wanted.hidden):  # equal beginnings of replies ask the same of the same rows
+            keys = rows * self.architecture.vocab_size + targets
+            _, distinct, places = np.unique(keys, return_index=True, return_inverse=True)
+            if len(distinct) < len(rows):
+                once, index = self.outputs(hidden, rows[distinct], targets[distinct], wanted), to_tensor(places)
+                return Outputs(**{key: paddle.gather(one, index) for key, one in vars(once).items() if one is not None})
         predicting = kernels.gather_rows(split.enter(hidden), rows)
         outputs = Outputs(hidden=predicting if wanted.hidden else None)
         if wanted.values:
@@ -196,15 +215,12 @@ class Decoder(nn.Layer):
         routing: Routing | None = None,
     ) -> Tensor:
         """For generation: [tokens, hidden] after the final norm, with `attend` and `recur` keeping the caches."""
-        rotary, window_rotary = self._rotaries(positions)
+        rotary, window_rotary = self.rotaries(positions)
         split = TensorParallel(self.tensor_group)
         shared = ForwardPass(rotary, window_rotary, attend, recur, routing or Routing(), split)
         hidden = self._embed(token_ids, shared)
-        blocks = self.blocks
-        if self.fused_blocks and kernels.fuses_blocks(hidden):
-            blocks = self.fused_blocks
-        for block in blocks:
-            hidden = block(hidden, shared)
+        for part in [self._fused] if kernels.fuses_blocks(hidden) else self.blocks:
+            hidden = part(hidden, shared)
         assert self.norm is not None
         return self.norm(hidden, shared)
 
@@ -219,11 +235,11 @@ class Decoder(nn.Layer):
         paddle.distributed.all_gather(parts, logits, self.tensor_group)
         return paddle.concat(parts, axis=1)[:, : self.architecture.vocab_size].contiguous()
 
-    def _rotaries(self, positions: Ints) -> tuple[kernels.Rotary, kernels.Rotary]:
+    def rotaries(self, positions: Ints) -> tuple[kernels.Rotary, kernels.Rotary]:
         """For layers without a sliding window, and with one."""
         ropes = filter(None, (self.architecture.rope, self.architecture.window_rope))
         made = [kernels.Rotary(positions, np.array(one.frequencies), one.interleaved, one.scale) for one in ropes]
         return made[0], made[-1]
 
     def _embed(self, token_ids: Ints, shared: ForwardPass) -> Tensor:
-        return kernels.scaled(self.vocabularies[EMBEDDING](token_ids, shared.split), self._embedding_scale)
+        return kernels.scaled(self.vocabularies[EMBEDDING](token_ids, shared.split), self.embedding_scale)

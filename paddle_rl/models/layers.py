@@ -6,7 +6,7 @@ Each uses its parameters only inside its own `forward`, where sharding stage 3 g
 import zlib
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any, Literal
+from typing import Any
 
 import numpy as np
 import paddle
@@ -14,7 +14,7 @@ from paddle import Tensor, nn
 
 from paddle_rl import kernels
 from paddle_rl.models.parts import Block, GatedMLP, Layouts, Part, Projection, RMSNorm, SelfAttention, SmallWeight
-from paddle_rl.models.quantization import quantized_linear
+from paddle_rl.models.quantization import packed_matrix, quantized_linear
 from paddle_rl.models.routing import Routing
 from paddle_rl.models.spec import ModelSpec, scales_key
 from paddle_rl.parallel.layout import Place
@@ -25,7 +25,6 @@ from paddle_rl.tensors import to_tensor
 from paddle_rl.weights.names import VALUE_BIAS, VALUE_WEIGHT
 
 Weights = Mapping[str, Tensor]
-Entropy = Literal["none", "value", "gradient"]
 
 
 @dataclass(frozen=True)
@@ -73,7 +72,10 @@ class RMSNormLayer(nn.Layer):
         self.weight, self.eps, self.offset = context.weight(part.name), part.eps, part.offset
 
     def forward(self, hidden: Tensor, shared: ForwardPass) -> Tensor:
-        return kernels.rms_norm(hidden, _with_offset(self.weight, self.offset), self.eps)
+        return kernels.rms_norm(hidden, *self.operands())
+
+    def operands(self) -> kernels.Norm:
+        return kernels.Norm(_with_offset(self.weight, self.offset), self.eps)
 
 
 def _with_offset(weight: Tensor, offset: float) -> Tensor:
@@ -108,10 +110,13 @@ class ProjectionLayer(nn.Layer):
         total = split.leave(product if partial is None else kernels.add(product, partial))
         return total if self.bias is None else kernels.add(total, self.bias)
 
-    def dense(self) -> kernels.Dense:
+    def dense(self, *, with_bias: bool = True) -> kernels.Dense:
+        weight, bias = self.weight, self.bias if with_bias else None
+        if self.quantization:
+            weight = packed_matrix(self.weight, self.scales, self.quantization, self.layout)
         if self.lora_a is None:
-            return kernels.Dense(self.weight, self.bias)
-        return kernels.Dense(self.weight, self.bias, self.lora_a, self.lora_b, self.lora_mask)
+            return kernels.Dense(weight, bias)
+        return kernels.Dense(weight, bias, self.lora_a, self.lora_b, self.lora_mask)
 
     def _product(self, hidden: Tensor, bias: Tensor | None, dropout_seed: int | None) -> Tensor:
         if self.quantization:
@@ -148,8 +153,11 @@ class RotaryHeadsLayer(nn.Layer):
         self.eps, self.offset = part.norm_eps, part.norm_offset
 
     def forward(self, qkv: Tensor, rotary: kernels.Rotary) -> tuple[Tensor, Tensor, Tensor]:
+        return kernels.split_and_rotate(qkv, rotary, self.operands())
+
+    def operands(self) -> kernels.Heads:
         q_norm, k_norm = _with_offset(self.q_norm, self.offset), _with_offset(self.k_norm, self.offset)
-        return kernels.split_and_rotate(qkv, rotary, self.heads, self.kv_heads, q_norm, k_norm, self.eps)
+        return kernels.Heads(self.heads, self.kv_heads, q_norm, k_norm, self.eps)
 
 
 class SelfAttentionLayer(nn.Layer):
@@ -197,43 +205,16 @@ class BlockLayer(nn.Layer):
         self.feed_forward = nn.LayerList([part.build(context) for part in block.feed_forward])
         self.branch_scale = block.branch_scale
 
-    def forward(self, hidden: Tensor, shared: ForwardPass) -> Tensor:
-        for branch in self.mixer, self.feed_forward:
-            change = hidden
-            for layer in branch:
-                change = layer(change, shared)
-            hidden = kernels.add(hidden, kernels.scaled(change, self.branch_scale))
-        return hidden
+    def forward(self, hidden: Tensor, shared: ForwardPass, rows: Ints | None = None) -> Tensor:
+        """With `rows`, it returns those alone, and spares the others its second half."""
+        hidden = self.add_branch(self.mixer, hidden, shared)
+        return self.add_branch(self.feed_forward, hidden if rows is None else kernels.gather_rows(hidden, rows), shared)
 
-
-class FusedBlock:
-    """A block in three operator calls in place of eleven. With the few rows of a decoding step, each call's overhead
-    shows. It has no gradient, and needs Llama's very arithmetic on whole, unquantised weights.
-    """
-
-    def __init__(self, block: BlockLayer) -> None:
-        (attention_norm, attention), (mlp_norm, mlp) = block.mixer, block.feed_forward
-        self._number, self._window = attention.number, attention.window
-        self._heads = attention.heads.heads, attention.heads.kv_heads
-        self._before = attention_norm.weight, attention_norm.eps, attention.qkv.dense()
-        self._after = mlp_norm.weight, mlp_norm.eps, attention.output.dense(), mlp.gate_up.dense(), mlp.down.dense()
-
-    @staticmethod
-    def fits(block: BlockLayer) -> bool:
-        # Exact types, because a subclass may compute something else.
-        kinds = [[type(layer) for layer in branch] for branch in (block.mixer, block.feed_forward)]
-        if kinds != [[RMSNormLayer, SelfAttentionLayer], [RMSNormLayer, GatedMLPLayer]]:
-            return False
-        (first_norm, attention), (second_norm, mlp) = block.mixer, block.feed_forward
-        is_plain = attention.heads.q_norm is None and not attention.gated and mlp.activation is kernels.swiglu
-        is_unscaled = block.branch_scale == attention.query_scale == 1 and not (first_norm.offset or second_norm.offset)
-        return is_plain and is_unscaled and not attention.qkv.quantization
-
-    def __call__(self, hidden: Tensor, shared: ForwardPass) -> Tensor:
-        rotary = shared.rotary_for(self._window)
-        queries, keys, values = kernels.before_attention(hidden, *self._before, rotary, *self._heads)
-        attended = shared.attend(self._number, queries, keys, values, self._window)
-        return kernels.after_attention(hidden, attended, *self._after)
+    def add_branch(self, branch: nn.LayerList, hidden: Tensor, shared: ForwardPass) -> Tensor:
+        change = hidden
+        for layer in branch:
+            change = layer(change, shared)
+        return kernels.add(hidden, kernels.scaled(change, self.branch_scale))
 
 
 class VocabularyLayer(nn.Layer):
@@ -249,7 +230,7 @@ class VocabularyLayer(nn.Layer):
         split: TensorParallel,
         targets: np.ndarray | None = None,
         temperature: float = 1.0,
-        entropy: Entropy = "none",
+        entropy: kernels.Entropy = "none",
         divergence: kernels.Divergence | None = None,
         logprob_gradient: bool = True,
     ) -> Tensor | tuple[Tensor, ...]:

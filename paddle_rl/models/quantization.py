@@ -46,7 +46,11 @@ def quantize(layout: ParameterLayout, source: WeightSource, kind: Quantization) 
 
 def dequantize(codes: Tensor, scales: Tensor, kind: Quantization, layout: ParameterLayout) -> Tensor:
     """The local [in, out] matrix in float32."""
-    return kernels.dequantize(codes, scales, _levels(str(codes.place)) if kind == "nf4" else None, _skipped(layout))
+    return kernels.dequantize(*packed_matrix(codes, scales, kind, layout))
+
+
+def packed_matrix(codes: Tensor, scales: Tensor, kind: Quantization, layout: ParameterLayout) -> kernels.Quantized:
+    return kernels.Quantized(codes, scales, _levels(paddle.get_device()) if kind == "nf4" else None, _skipped(layout))
 
 
 def quantized_linear(x: Tensor, codes: Tensor, scales: Tensor, kind: Quantization, layout: ParameterLayout) -> Tensor:
@@ -56,9 +60,11 @@ def quantized_linear(x: Tensor, codes: Tensor, scales: Tensor, kind: Quantizatio
         unpacked = dequantize(codes, scales, kind, layout)
         return unpacked if dtype == paddle.float32 else unpacked.astype(dtype)
 
-    if x.stop_gradient or not paddle.is_grad_enabled():
-        return kernels.linear(x, matrix(x.dtype))
-    return _FrozenProduct.apply(x, matrix)
+    if paddle.is_grad_enabled() and not x.stop_gradient:
+        return _FrozenProduct.apply(x, matrix)
+    if kernels.fuses_blocks(x):  # which unpacks it in the processor's cache
+        return kernels.project(x, kernels.Dense(packed_matrix(codes, scales, kind, layout)))
+    return kernels.linear(x, matrix(x.dtype))
 
 
 class _FrozenProduct(paddle.autograd.PyLayer):

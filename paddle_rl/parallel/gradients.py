@@ -9,25 +9,40 @@ import paddle
 import paddle.distributed as dist
 from paddle import Tensor
 
+from paddle_rl.device import current_device
 from paddle_rl.parallel.buckets import Bucket
 from paddle_rl.parallel.storage import flat_view, is_allocated, release, shaped_view
 
+Finish = Callable[[], None]  # makes later work wait for a collective
 
-def divert_gradients(parameter: Tensor, key: str, method: Callable[[str, Tensor], None]) -> None:
-    """Give `key` and each gradient of `parameter` to a bound method, in float32, and leave `parameter.grad` empty.
+
+def divert_gradients(
+    parameter: Tensor,
+    key: str,
+    receive: Callable[[str, Tensor | None], None],
+    total: Callable[[str], Tensor] | None = None,
+) -> None:
+    """Give `key` and each gradient of `parameter` to `receive`, in float32, and leave `parameter.grad` empty.
 
     A sum of micro-batches in 16 bits would depend on the split. The sum belongs in `main_grad`, where fleet looks.
+    With `total`, which gives that sum, kernels may add to it themselves, and `receive` gets None if all have.
+    Both are bound methods.
     """
-    weak_method = weakref.WeakMethod(method)  # Python cannot collect a cycle through a hook, so the model would stay
+    weak_receive = weakref.WeakMethod(receive)  # Python cannot collect a cycle through a hook, so the model would stay
 
     @paddle.no_grad()
     def hook(gradient: Tensor | None) -> None:
-        receive = weak_method()
-        if receive and gradient is not None and is_allocated(gradient):
+        method, taken = weak_receive(), None
+        if method and gradient is not None and is_allocated(gradient):
             taken = shaped_view(gradient.astype("float32").contiguous(), gradient.shape)
             release(gradient)
-            receive(key, taken)
+        if method and (taken is not None or total_given):
+            method(key, taken)
 
+    total_given = total is not None
+    if total:
+        weak_total = weakref.WeakMethod(total)
+        parameter.gradient_total = lambda: weak_total()(key)  # type: ignore[misc]
     parameter.main_grad = None
     parameter._register_grad_hook(hook)
 
@@ -50,17 +65,26 @@ class GradientBuffer:
 
     @property
     def is_complete(self) -> bool:
-        """Whether every parameter has had a gradient since `free`."""
+        """Whether every parameter has had a gradient since `free` or `await_another_pass`."""
         return len(self._received) == len(self._parameters)
 
-    def add(self, key: str, gradient: Tensor) -> None:
+    def add(self, key: str, gradient: Tensor | None) -> None:
+        """Ends a parameter's part in a backward pass."""
+        self._received.add(key)
+        if gradient is None:
+            return
         if self._flat is None and len(self._parameters) == 1:
             self._take_as_buffer(gradient)
         else:
-            self.flat()
-            self._parameters[key].main_grad.add_(gradient)
-        self._received.add(key)
+            self.total(key).add_(gradient)
         release(gradient)
+
+    def total(self, key: str) -> Tensor:
+        self.flat()
+        return self._parameters[key].main_grad
+
+    def await_another_pass(self) -> None:
+        self._received = set()
 
     def flat(self) -> Tensor:
         """The buffer. That of a single tensor has no padding, so it may be shorter than the bucket."""
@@ -76,18 +100,30 @@ class GradientBuffer:
         for parameter in self._parameters.values():
             parameter.main_grad = None
 
-    def reduce_scatter(self, total: Tensor, group: Any) -> None:
-        """Collective. Sum the buffer over `group`, add this rank's shard of the sum to `total`, and free the buffer."""
+    def all_reduce(self, group: Any) -> Finish:
+        """Collective. Starts to sum the buffer over `group`."""
+        return _waiting_for(dist.all_reduce(self.flat(), group=group, sync_op=not _overlaps()))
+
+    def reduce_scatter(self, total: Tensor, group: Any) -> Finish:
+        """Collective. Starts to sum the buffer over `group`, and lets go of it.
+
+        Finishing adds this rank's shard of the sum to `total`.
+        """
         flat, shard = self.flat(), self.bucket.shard(group.rank)
         length = int(flat.size)
         if length == self.bucket.size:
-            dist.stream.reduce_scatter(flat_view(flat, shard), flat, group=group)
+            task = dist.stream.reduce_scatter(flat_view(flat, shard), flat, group=group, sync_op=not _overlaps())
+            wait = _waiting_for(task)
         else:
-            dist.all_reduce(flat, group=group)  # more traffic, but padding would copy what may be the largest tensor
-        filled = range(shard.start, min(shard.stop, length))
-        if filled:
-            flat_view(total, range(len(filled))).add_(flat_view(flat, filled))
+            wait = self.all_reduce(group)  # more traffic, but padding would copy what may be the largest tensor
         self.free()
+
+        def finish() -> None:
+            wait()
+            if filled := range(shard.start, min(shard.stop, length)):
+                flat_view(total, range(len(filled))).add_(flat_view(flat, filled))
+
+        return finish
 
     def _take_as_buffer(self, gradient: Tensor) -> None:
         """A single tensor's gradient is a flat buffer already, and a copy would double its memory."""
@@ -100,6 +136,15 @@ class GradientBuffer:
         self._flat = paddle.zeros([self.bucket.size], "float32")
         for key, parameter in self._parameters.items():
             parameter.main_grad = shaped_view(flat_view(self._flat, self.bucket.spans[key]), parameter.shape)
+
+
+def _overlaps() -> bool:
+    """On an accelerator a collective runs beside the arithmetic. CPU ranks have no core to spare for it."""
+    return current_device().is_accelerator
+
+
+def _waiting_for(task: Any) -> Finish:
+    return task.wait if _overlaps() else lambda: None
 
 
 @paddle.no_grad()

@@ -20,7 +20,7 @@ from paddle.distributed.fleet.meta_parallel.sharding.group_sharded_stage3 import
 from paddle_rl.device import current_device
 from paddle_rl.kernels.cpu.memory import return_freed_memory
 from paddle_rl.parallel.buckets import Bucket, make_bucket, plan_buckets
-from paddle_rl.parallel.gradients import GradientBuffer, divert_gradients, sum_together
+from paddle_rl.parallel.gradients import Finish, GradientBuffer, divert_gradients, sum_together
 from paddle_rl.parallel.pieces import ParameterLayout
 from paddle_rl.parallel.storage import adopt, dtype_name, flat_view, overwrite, release, unallocated_parameter
 from paddle_rl.parallel.world import Copies
@@ -48,13 +48,16 @@ class Sharding(ABC):
 
     def set_weight(self, key: str, values: Tensor) -> None:
         """Replace the weights that `owned[key]` describes. Other ranks get them in `finish_update`."""
-        adopt(self.storage(key), values)
+        overwrite(self.weight(key), values)
 
     @abstractmethod
     def gradient(self, key: str) -> Tensor:
         """The float32 gradient that `owned[key]` describes, from `sum_gradients` until `finish_update`."""
 
-    def finish_backward(self) -> None:  # noqa: B027 - only stage 2 has work to do
+    def expect_backward_passes(self, count: int) -> None:  # noqa: B027 - fleet's stage 3 need not know
+        """Before an update's micro-batches. During the last, gradients are sent as soon as they are complete."""
+
+    def finish_backward(self) -> None:  # noqa: B027
         """Collective. Call after the backward pass of every micro-batch."""
 
     @abstractmethod
@@ -66,7 +69,69 @@ class Sharding(ABC):
         """Collective. Free the gradients, and bring every rank's weights up to date."""
 
 
-class Unsharded(Sharding):
+class _Bucketed(Sharding):
+    """Sends each bucket as soon as a backward pass has completed it, while the pass goes on.
+
+    All ranks send the buckets from the last to the first, whatever gradients they get and in whatever order. A bucket
+    that lacks a gradient waits for the end of the pass, and so do those before it.
+    """
+
+    def _buffer_gradients(self, buckets: list[Bucket]) -> None:
+        self._buffers = [GradientBuffer(bucket, self.parameters) for bucket in buckets]
+        self._buffer_of = {key: buffer for buffer in self._buffers for key in buffer.bucket.spans}
+        self._unsent = list(self._buffers)
+        self._passes_left = 0
+        self._finish: Finish | None = None  # of the bucket that is on its way. Each one more would hold its memory
+        for key in self.trainable:
+            divert_gradients(self.parameters[key], key, self._receive, self._total)
+
+    def expect_backward_passes(self, count: int) -> None:
+        if len(self._unsent) < len(self._buffers):
+            raise RuntimeError("Some gradients have been summed over the ranks, so no backward pass may add to them.")
+        self._passes_left = count
+
+    def finish_backward(self) -> None:
+        self._passes_left -= 1
+        for buffer in self._buffers:
+            buffer.await_another_pass()
+
+    @property
+    def _sends_in_this_pass(self) -> bool:
+        return self._passes_left == 1 and current_device().is_accelerator
+
+    def _total(self, key: str) -> Tensor:
+        return self._buffer_of[key].total(key)
+
+    def _receive(self, key: str, gradient: Tensor | None) -> None:
+        self._buffer_of[key].add(key, gradient)
+        while self._sends_in_this_pass and self._unsent and self._unsent[-1].is_complete:
+            self._send(self._unsent.pop())
+
+    def _send(self, buffer: GradientBuffer) -> None:
+        self._wait()
+        self._finish = self._start_sending(buffer)
+        if not current_device().is_accelerator:
+            self._wait()
+
+    def _wait(self) -> None:
+        finish, self._finish = self._finish, None
+        if finish:
+            finish()
+
+    def _send_the_rest(self) -> None:
+        if not current_device().is_accelerator and not self._sends_in_this_pass:
+            # None has gone yet. The smallest goes first: each buffer that is freed makes room for the next shard.
+            self._unsent.sort(key=lambda buffer: -buffer.bucket.size)
+        while self._unsent:
+            self._send(self._unsent.pop())
+        self._wait()
+        self._unsent = list(self._buffers)
+
+    @abstractmethod
+    def _start_sending(self, buffer: GradientBuffer) -> Finish | None: ...
+
+
+class Unsharded(_Bucketed):
     """No sharding: every rank holds and updates everything."""
 
     def __init__(self, model: nn.Layer, parameters: Parameters, layouts: Layouts, copies: Copies) -> None:
@@ -76,26 +141,24 @@ class Unsharded(Sharding):
         buffered = self.buckets
         if copies.data is None:  # nothing travels, so no gradient is worth copying into a larger buffer
             buffered = [make_bucket({key: size}, shards=1) for key, size in sizes.items()]
-        self._buffers = [GradientBuffer(bucket, parameters) for bucket in buffered]
-        for buffer in self._buffers:
-            for key in buffer.bucket.spans:
-                divert_gradients(parameters[key], key, buffer.add)
+        self._buffer_gradients(buffered)
 
     def gradient(self, key: str) -> Tensor:
         return self.parameters[key].main_grad
 
     def sum_gradients(self) -> None:
-        for buffer in self._buffers:
-            flat = buffer.flat()
-            if self.copies.data is not None:
-                dist.all_reduce(flat, group=self.copies.data)
+        self._send_the_rest()
 
     def finish_update(self) -> None:
         for buffer in self._buffers:
             buffer.free()
 
+    def _start_sending(self, buffer: GradientBuffer) -> Finish | None:
+        buffer.flat()  # zeros, if it has had no gradient
+        return None if self.copies.data is None else buffer.all_reduce(self.copies.data)
 
-class ShardedOptimizerState(Sharding):
+
+class ShardedOptimizerState(_Bucketed):
     """Stage 1: each rank updates its shard of every bucket, and receives that shard's gradient once per update."""
 
     def __init__(self, model: nn.Layer, parameters: Parameters, layouts: Layouts, copies: Copies) -> None:
@@ -103,20 +166,14 @@ class ShardedOptimizerState(Sharding):
         dtypes = {key: dtype_name(parameters[key]) for key in self.trainable}
         self.buckets = plan_sharded_buckets(layouts, copies.seat.sharding, dtypes)
         self.owned = owned_layouts(layouts, self.buckets, copies.seat.sharding_rank)
-        self._buffers = [GradientBuffer(bucket, parameters) for bucket in self.buckets]
         self._shards: dict[GradientBuffer, Tensor] = {}  # this rank's part of each sum over the sharding ranks
         self._gradients: dict[str, Tensor] = {}  # views of the shards
-        self._buffer_of = {key: buffer for buffer in self._buffers for key in buffer.bucket.spans}
-        for key in self.trainable:
-            divert_gradients(parameters[key], key, self._receive)
+        self._buffer_gradients(self.buckets)
 
     def weight(self, key: str) -> Tensor:
         flat = self.owned[key].flat
         assert flat is not None
         return flat_view(self.parameters[key], flat)
-
-    def set_weight(self, key: str, values: Tensor) -> None:
-        overwrite(self.weight(key), values)
 
     def gradient(self, key: str) -> Tensor:
         return self._gradients[key]
@@ -140,16 +197,11 @@ class ShardedOptimizerState(Sharding):
         if not current_device().is_accelerator:
             return_freed_memory()  # buckets leave holes that the largest gradients of the next pass do not fit
 
-    def _receive(self, key: str, gradient: Tensor) -> None:
-        self._buffer_of[key].add(key, gradient)
-
     def _reduce_remaining(self) -> None:
-        # The smallest first: each buffer that is freed makes room for the next shard.
-        for buffer in sorted(self._buffers, key=lambda buffer: buffer.bucket.size):
-            self._reduce(buffer)
+        self._send_the_rest()
 
-    def _reduce(self, buffer: GradientBuffer) -> None:
-        buffer.reduce_scatter(self._shard(buffer), self.copies.sharding)
+    def _start_sending(self, buffer: GradientBuffer) -> Finish | None:
+        return buffer.reduce_scatter(self._shard(buffer), self.copies.sharding)
 
     def _shard(self, buffer: GradientBuffer) -> Tensor:
         if buffer not in self._shards:
@@ -172,26 +224,15 @@ class ShardedOptimizerState(Sharding):
 
 
 class ShardedGradients(ShardedOptimizerState):
-    """Stage 2: a bucket is summed and scattered as soon as a backward pass has filled it.
+    """Stage 2: every backward pass sends every bucket."""
 
-    In each pass all ranks send every bucket once, from the last to the first, whatever gradients they get and in
-    whatever order. A bucket that lacks a gradient waits for the end of the pass, and so do those before it.
-    """
-
-    def __init__(self, model: nn.Layer, parameters: Parameters, layouts: Layouts, copies: Copies) -> None:
-        super().__init__(model, parameters, layouts, copies)
-        self._unsent = list(self._buffers)
+    @property
+    def _sends_in_this_pass(self) -> bool:
+        return True
 
     @paddle.no_grad()
     def finish_backward(self) -> None:
-        while self._unsent:
-            self._reduce(self._unsent.pop())
-        self._unsent = list(self._buffers)
-
-    def _receive(self, key: str, gradient: Tensor) -> None:
-        super()._receive(key, gradient)
-        while self._unsent and self._unsent[-1].is_complete:
-            self._reduce(self._unsent.pop())
+        self._send_the_rest()
 
     def _reduce_remaining(self) -> None:
         if len(self._unsent) < len(self._buffers) or not all(buffer.is_empty for buffer in self._buffers):
@@ -266,7 +307,7 @@ class ShardedWeights(Sharding):
         for key in self.trainable:
             self.parameters[key].bw_storage = None
 
-    def _add_to_main_grad(self, key: str, gradient: Tensor) -> None:
+    def _add_to_main_grad(self, key: str, gradient: Tensor | None) -> None:
         parameter = self.parameters[key]
         if parameter.main_grad is None:
             parameter.main_grad = gradient

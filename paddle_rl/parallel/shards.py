@@ -44,6 +44,10 @@ class Shards:
     def gradient(self, key: str) -> Tensor:
         return self._part_of[key].gradient(key)
 
+    def expect_backward_passes(self, count: int) -> None:
+        for part in self._parts:
+            part.expect_backward_passes(count)
+
     def finish_backward(self) -> None:
         for part in self._parts:
             part.finish_backward()

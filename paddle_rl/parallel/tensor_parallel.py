@@ -46,4 +46,7 @@ class TensorParallel:
     def sum(self, partial: Tensor) -> Tensor:
         if self.group is None:
             return partial
+        if not paddle.is_grad_enabled():  # all that fleet's layer would do, without the layer
+            self.group.process_group.all_reduce_on_calc_stream(partial, paddle.base.core.ReduceOp.SUM)
+            return partial
         return mp_ops._mp_allreduce(partial, group=self.group, skip_c_identity_dynamic=True)

@@ -36,11 +36,11 @@ class LocalGenerator:
     def __init__(self, model: Any, tokenizer: Detokenizer, config: RolloutConfig, peers: Peers | None = None) -> None:
         self.engine: Engine | PaddleNLPEngine | ServerEngine
         if isinstance(model, VLLMServer):
-            self.engine = ServerEngine(model, tokenizer, config.max_sequences)
+            self.engine = ServerEngine(model, tokenizer, config.usual_sequences)
         elif isinstance(model, Decoder):
             self.engine = Engine(model, tokenizer, config.max_sequences, config.kv_cache_tokens, config.routing_replay)
         else:
-            self.engine = PaddleNLPEngine(model, tokenizer, config.max_sequences, config.kv_cache_tokens)
+            self.engine = PaddleNLPEngine(model, tokenizer, config.usual_sequences, config.kv_cache_tokens)
         self._peers = peers
 
     def play(

@@ -19,6 +19,7 @@ from paddle_rl.weights.rounding import BYTES_PER_ELEMENT
 GIB = 2**30
 PROCESS_BYTES = {"cpu": 0.4 * GIB, "accelerator": 1.5 * GIB}  # libraries, or a context and communication buffers
 HEAD_CHUNK_BYTES = {"cpu": 2**25, "accelerator": 2**30}
+KEPT_LOGIT_BYTES = {"cpu": 2**28, "accelerator": 0}  # at most, for the backward pass
 DIVERGENCE_CHUNK_BYTES = {"cpu": 2**27, "accelerator": 2**31}
 GATHERED_BYTES = 2 * GIB  # the most of one layer's keys and values that an accelerator copies for a decoding step
 OFFLOAD_ORDER = ("frozen", "optimizer", "trained")  # from what costs the least time
@@ -226,6 +227,8 @@ class _PipelineStage:
                 kept = len(by_block) * model.hidden_size / shares
             per_row += kept * (place.stages - place.stage)  # the micro-batches that a stage has in flight
         head = HEAD_CHUNK_BYTES[self.work.device_class] if place.is_last_stage else 0
+        if backward and place.is_last_stage and role.spec.lm_head:
+            head += min(KEPT_LOGIT_BYTES[self.work.device_class], self._rows() * model.vocab_size * 4 // place.tensor)
         delta_net = model.find(DeltaNet)
         scan = delta_net.scratch_bytes(place) if delta_net else 0
         return self._rows() * (per_row * self.work.element + scan) + head
@@ -235,7 +238,7 @@ class _PipelineStage:
         prompts = math.ceil(rollout.prompts_per_step * self.rollout_tensor / self.layout.ranks)
         if rollout.partial_tokens:  # those of several rounds are open
             prompts *= math.ceil(self.config.max_sampled_tokens / rollout.partial_tokens)
-        sequences = min(rollout.max_sequences, prompts * rollout.samples_per_prompt)
+        sequences = min(rollout.usual_sequences, prompts * rollout.samples_per_prompt)
         open_prompts = math.ceil(sequences / rollout.samples_per_prompt)
         tokens = open_prompts * self.work.prompt_tokens + sequences * self.config.max_episode_tokens
         token_by_layer = [cache.elements * self.work.element for cache in model.caches(self.rollout_tensor)]

@@ -79,7 +79,7 @@ def _generation(config: Config, plan: ModelPlan, work: Workload, ranks: int, ten
     rounds = math.ceil(length / per_round)
     responses = rollout.prompts_per_step * rollout.samples_per_prompt
     mean_context = work.prompt_tokens + length / 2
-    at_once = min(rollout.max_sequences, (rollout.kv_cache_tokens or math.inf) / mean_context)
+    at_once = min(rollout.usual_sequences, (rollout.kv_cache_tokens or math.inf) / mean_context)
     decoding_steps = per_round * max(1.0, responses * rounds * tensor / ranks / at_once)
     context = mean_context * sum(cache.elements for cache in actor.spec.architecture.caches(1))
     elements_read = decoding_steps * _parameters(actor) / tensor + responses * length * context / ranks

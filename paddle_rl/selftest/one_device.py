@@ -25,6 +25,7 @@ from paddle_rl.rollout.generator import GroupRequest, LocalGenerator, sampling_o
 from paddle_rl.run.plan import plan_models
 from paddle_rl.selftest import runs, tiny_model
 from paddle_rl.selftest.check import Check, CheckFailed, CheckSkipped
+from paddle_rl.selftest.graphs import check_graphs
 from paddle_rl.training.agreement import BOUNDS
 from paddle_rl.training.plan import load_tokenizer
 from paddle_rl.training.role import Role, RoleContext
@@ -61,6 +62,9 @@ class DeviceChecks:
         for dtype in self._dtypes:
             measure = partial(self._measure_gap, str(self._trainer.model), runs.PROMPTS[:4], dtype, 80, TINY_GAP)
             yield Check(f"sampler against trainer, {dtype}", measure, SUSPECT_DEVICE)
+        if self._device.has_graphs:
+            check = partial(self._check_graphs, model or str(self._trainer.model))
+            yield Check("graphs", check, f"Training falls back by itself, and is slower. {REPORT_IT}")
         reference = "the CPU" if self._device.is_accelerator else "portable kernels"
         yield Check(f"device against {reference}, float32", self._check_against_cpu, SUSPECT_DEVICE)
         if self._dtype != "float32":
@@ -156,6 +160,15 @@ class DeviceChecks:
             if fault and fault != guard.ABSENT:
                 measured += f"; without the fused {name}, which {fault}"
         return measured
+
+    def _check_graphs(self, model: str) -> str:
+        config, world = _evaluation_of(model, 1), self._trainer.world
+        with world.watchdog.excused():  # this may download it
+            tokenizer = load_tokenizer(config)
+            plan = plan_models(config, tokenizer).actor
+        self._device.choose_dtype(self._dtype)
+        role = Role(plan, RoleContext(Mesh(world), self._dtype, config.train.micro_batch_tokens))
+        return check_graphs(role.decoder, tokenizer)
 
     def _check_against_cpu(self) -> str:
         with _portable_kernels_on_the_cpu():

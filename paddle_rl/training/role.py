@@ -171,7 +171,8 @@ class Role:
     ) -> None:
         """Collective. Run this replica's items in micro-batches.
 
-        `visit` and `divergence_of` are given each one's items, on the ranks of the last stage.
+        `visit` and `divergence_of` are given each one's items, on the ranks of the last stage. With `backward`, these
+        are all the items of an update.
         """
         mesh, decoder = self.mesh, self.decoder
         batches = self._micro_batches(items)
@@ -182,19 +183,23 @@ class Role:
             if dropout_key:
                 seed = int(np.random.default_rng([*dropout_key, mesh.replica, number]).integers(2**31))
             routing, recomputed = Routing(batch.routes), backward and self.plan.recompute
-            hidden = decoder(batch, received, recomputed=recomputed, dropout_seed=seed, routing=routing)
+            rows, targets, read = batch.target_rows, batch.targets, None
+            if not batch.members:  # filler, which runs the heads on one row to take part in their collectives
+                rows = targets = np.zeros(1, np.int64)
+            if decoder.can_drop_rows(seed):  # most of a prompt's rows predict nothing that is trained
+                read, rows = np.unique(rows, return_inverse=True)
+            hidden = decoder(batch, received, recomputed=recomputed, dropout_seed=seed, routing=routing, rows=read)
             if backward and mesh.place.tensor_rank == 0 and self.is_actor:
                 self.expert_load.add(routing, batch.target_rows)
             if not mesh.place.is_last_stage:
                 return hidden
-            rows, targets = batch.target_rows, batch.targets
-            if not batch.members:  # filler, which runs the heads on one row to take part in their collectives
-                rows = targets = np.zeros(1, np.int64)
             wanted = replace(options, divergence=divergence_of(batch.members)) if divergence_of else options
             outputs, zero = _join_outputs(decoder.outputs(hidden, rows, targets, wanted))
             loss = visit(batch.members, outputs) if batch.members else None
             return zero if loss is None else loss + zero
 
+        if backward:
+            self.shards.expect_backward_passes(len(batches))
         run_micro_batches(mesh, stage, len(batches), backward=backward, after_backward=self.shards.finish_backward)
 
     def _micro_batches(self, items: Sequence[Item]) -> list[PackedBatch]:

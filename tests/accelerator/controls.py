@@ -37,3 +37,17 @@ def set_memory_budget(size=None, device=0):
         size = float(os.environ.get("SIM_MEMORY_MB") or 16384) * 2**20
     paddle.device.empty_cache()
     _library().sim_set_memory_budget(device, int(size))
+
+
+@contextmanager
+def operator_calls():
+    """Yields a Counter of the block's calls by Paddle's own count, which has those that only make a view too."""
+    calls = Counter()
+    paddle.set_flags({"FLAGS_low_precision_op_list": 1})
+    paddle.base.core.clear_low_precision_op_list()
+    try:
+        yield calls
+        by_dtype = paddle.base.core.get_low_precision_op_list()
+        calls.update({name: sum(map(int, numbers.split(","))) for name, numbers in by_dtype.items()})
+    finally:
+        paddle.set_flags({"FLAGS_low_precision_op_list": 0})

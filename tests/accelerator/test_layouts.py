@@ -1,14 +1,16 @@
 """Every layout on simulated devices against one CPU process."""
 
+import json
 import shutil
+import sys
 
 import pytest
 
 from paddle_rl.selftest.runs import compare_gradients
-from tests.accelerator.support import train_on_devices
+from tests.accelerator.support import simulate, train_on_devices
 from tests.support.answering import supervised
 from tests.support.layouts import EVERYTHING, job, jobs_under, layout_id, rare, sharded, sliced_jobs, slow, starved_job
-from tests.support.runs import assert_equivalent_runs, merged, read_metrics, settings, train
+from tests.support.runs import assert_equivalent_runs, merged, read_metrics, settings, train, write_config
 
 FLOAT32 = {"dtype": "float32"}
 
@@ -104,3 +106,18 @@ def test_a_checkpoint_moves_between_the_cpu_and_devices(tmp_path, models, expect
         train(job(run.name, tmp_path, models, device="cpu"))
         assert (run / "train.log").read_text().count("Continuing from") == 2
         assert_equivalent_runs(run, expected[run.name], models[run.name])
+
+
+def test_gradients_are_summed_while_the_backward_pass_goes_on(tmp_path, tiny_model):
+    cases, two_passes = {"data": {}, "one": sharded(1), "two": sharded(2)}, {"batch_size": 4, "micro_batch_tokens": 1}
+    jobs = [
+        supervised("sft", tmp_path / name, tiny_model, parallel=parallel, train={"steps": 1, **two_passes})
+        for name, parallel in cases.items()
+    ]
+    status, output = simulate(
+        [sys.executable, "-m", "tests.accelerator.overlapping_ranks", 2, *map(write_config, jobs)]
+    )
+    assert status == 0, output[-6000:]
+    for name in cases:
+        noted = json.loads((tmp_path / f"{name}.passes.json").read_text())
+        assert noted["buckets"] > 2 and noted["passes"] == [noted["buckets"] * (name == "two"), noted["buckets"]]

@@ -15,11 +15,12 @@ OWN = "tests/accelerator/on_device"
     ("paths", "environment"),
     [
         ([f"{OWN}/test_device.py", f"{OWN}/test_kernels.py", f"{OWN}/test_out_of_memory.py"], {}),
+        ([f"{OWN}/test_decoding.py", f"{OWN}/test_training.py"], {}),
         slow([f"{OWN}/test_shapes.py"], {"SIM_SHAPES_ONLY": 1}),
         slow(["tests/training/test_bfloat16.py"], {}),
-        slow(["tests/kernels", "tests/rollout"], {}),
+        slow(["tests/kernels", "tests/engine", "tests/rollout"], {}),
     ],
-    ids=["device", "shapes", "bfloat16", "kernels and rollout"],
+    ids=["device", "decoding and training", "shapes", "bfloat16", "kernels and rollout"],
 )
 def test_on_the_simulated_device(paths, environment, tmp_path):
     pytest_there = [sys.executable, "-m", "pytest", "-q", "-p", "no:cacheprovider", f"--basetemp={tmp_path}"]

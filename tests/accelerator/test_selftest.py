@@ -73,8 +73,10 @@ def test_cpu_ranks_pass_beside_unused_devices(tmp_path):
     ("fault", "kernels"),
     [
         slow("wrong:fused_rms_norm_ext_grad", ["rms_norm"]),
-        rare("wrong:fused_rotary_position_embedding", ["split_and_rotate"]),
-        rare("wrong:flash_attn_unpadded", ["decode_attention"]),
+        rare("wrong:fused_rotary_position_embedding", ["split_and_rotate", "decode_projected"]),
+        rare("wrong:flash_attn_unpadded", ["decode_attention", "decode_projected"]),
+        rare("wrong:fused_linear_param_grad_add", ["add_outer_product"]),
+        rare("wrong:addmm", ["bind_projection"]),
         rare("rounded_scores", ["packed_attention", "prefill_attention", "decode_attention"]),
     ],
 )

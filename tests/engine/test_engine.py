@@ -9,7 +9,8 @@ import pytest
 from paddle_rl import kernels
 from paddle_rl.agents import SingleReply
 from paddle_rl.config.rollout import RolloutConfig
-from paddle_rl.engine import Engine, Request, runner
+from paddle_rl.device import current_device
+from paddle_rl.engine import Engine, Request, engine, noise, runner
 from paddle_rl.errors import RunStopped
 from paddle_rl.models.loading import load_decoder
 from paddle_rl.packing import pack
@@ -289,3 +290,46 @@ def test_of_a_last_request_only_the_prompt_is_kept(model, rows_per_pass):
     rows_per_pass.clear()
     finish(engine, Request(history, Sampling(1), (1,)))
     assert rows_per_pass[0] == len(history) - block
+
+
+@pytest.mark.skipif(paddle.get_device() != "cpu", reason="an accelerator computes every row")
+def test_equal_rows_of_a_pass_are_computed_once_with_the_same_samples(model, rows_per_pass, monkeypatch):
+    requests, settings = requests_for(3, 4, 5, prefix=9, samples=6), {"temperature": 0.05, "max_new_tokens": 20}
+    samples = generate(model, requests, **settings)
+    assert rows_per_pass[0] == 9 + 3 + 4 + 5  # less than a block, so the cache shares nothing
+    for step, rows in enumerate(rows_per_pass[1:], 1):
+        contexts = [(sample.group, *sample.token_ids[:step]) for sample in samples if len(sample) > step]
+        assert rows == (len(set(contexts)) if len(contexts) - len(set(contexts)) > 1 else len(contexts))
+    assert rows_per_pass[1] < 10 and len(set(map(tuple, ids(samples)))) > 6  # equal at first, and then parting
+    monkeypatch.setattr(runner, "FEWEST_REPEATS", 10**6)
+    separate = generate(model, requests, **settings)
+    assert ids(separate) == ids(samples)
+    for ours, theirs in zip(samples, separate, strict=True):
+        np.testing.assert_allclose(ours.logprobs, theirs.logprobs, atol=1e-3)
+
+
+def test_noise_is_splitmix_whether_or_not_it_was_made_ahead():
+    def word(seed, number):
+        state = (seed + (number + 1) * 0x9E3779B97F4A7C15) % 2**64
+        state = (state ^ state >> 30) * 0xBF58476D1CE4E5B9 % 2**64
+        state = (state ^ state >> 27) * 0x94D049BB133111EB % 2**64
+        return state ^ state >> 31
+
+    random, ahead = np.random.default_rng(0), noise.NoiseAhead()
+    seeds, positions = random.integers(2**64, size=9, dtype=np.uint64), np.arange(9)
+    for running in [0, 1, 2, 3], [0, 1, 2, 3], [3, 1], [5, 3, 1, 8], [2], [2, 7]:
+        streams = [word(int(seeds[one]), int(positions[one])) for one in running]
+        uniform = [[((word(stream, place) >> 12) + 0.5) * 2.0**-52 for place in range(9000)] for stream in streams]
+        made = ahead(seeds[running], positions[running], 9000)
+        np.testing.assert_array_equal(made, (-1 / np.log(uniform)).astype(np.float32))
+        positions[running] += 1
+    ahead.close()
+
+
+@pytest.mark.parametrize(("for_sequences", "expected"), [(3, 16), (100, 64), (10**6, None)])
+def test_without_a_limit_free_memory_chooses_the_number_of_sequences(model, monkeypatch, for_sequences, expected):
+    free = for_sequences * model.architecture.decoding_bytes(1) / engine.SEQUENCES_SHARE
+    monkeypatch.setattr(type(current_device()), "free_bytes", lambda _, at_most: int(min(free, at_most)))
+    counts, config = [], RolloutConfig(max_new_tokens=1, kv_cache_tokens=10**6)
+    replies(model, tokenizer(), requests_for(2, samples=1100), config, on_tokens=counts.append)
+    assert counts[0] == (expected or (1024 if current_device().is_accelerator else 256))

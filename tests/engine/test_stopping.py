@@ -17,7 +17,7 @@ def recite(tokenizer, script, **settings):
     model = SimpleNamespace(
         cache_shape=CacheShape(1, 1, 2, "float32", 16),
         state_shapes=[],
-        architecture=SimpleNamespace(mixture=None),
+        architecture=SimpleNamespace(mixture=None, vocab_size=260),
         tensor_group=None,
         hidden_states=lambda ids, positions, *caches: paddle.to_tensor(positions[:, None]),
         logits=lambda positions: paddle.to_tensor(100 * np.eye(260, dtype="f")[script[positions.numpy()[:, 0]]]),

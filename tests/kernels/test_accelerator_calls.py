@@ -28,7 +28,7 @@ def mask_of(plan):
 def test_flashmask_indices_expand_to_the_portable_mask(seed, window):
     items = [[path] for path in random_tree(seed, paths=14, longest_step=12)]
     for batch in pack(items, 150, window=window, row_multiple=4):
-        indices = accelerator.flashmask_indices(batch.visible_until, batch.positions, window)
+        indices = accelerator.attention.flashmask_indices(batch.visible_until, batch.positions, window)
         assert indices.dtype == np.int32 and indices.shape == (1, 1, len(batch), 1) and indices.max() <= len(batch)
         np.testing.assert_array_equal(expand(indices), mask_of(plans.packed_plan(batch, 1, window, 7)))
 
@@ -37,6 +37,8 @@ def test_flashmask_indices_expand_to_the_portable_mask(seed, window):
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
 def test_operators_that_the_device_lacks_are_replaced_without_a_warning(dtype, caplog):
     guarded = selection.GuardedKernels(accelerator.fused_kernels(dtype), dtype, by_shape=True)
-    assert set(guarded.check(selection.USUAL_SHAPE).values()) == {guard.ABSENT}
+    faults = guarded.check(selection.USUAL_SHAPE)
+    assert faults.pop("softmax_statistics", None) is None  # which is made of basic operators
+    assert set(faults.values()) == {guard.ABSENT}
     assert guarded.kernel("rms_norm", (128,)) is selection.PORTABLE["rms_norm"]
     assert caplog.text == ""

@@ -14,7 +14,7 @@ from tests.support.tiny import write_tiny_model
 from tests.support.tiny_families import write_tiny_hybrid, write_tiny_mixture
 
 
-@pytest.mark.parametrize(("inner", "outer"), [(48, 32), (32, 261), (32, 1), (576, 960)])
+@pytest.mark.parametrize(("inner", "outer"), [(48, 32), (32, 261), (32, 1), (576, 960), (1100, 70)])
 def test_products_give_a_row_the_same_bits_in_any_batch(inner, outer):
     if kernels.prepare("float32") != "fused CPU kernels":
         pytest.skip("needs the fused CPU kernels")

@@ -3,7 +3,7 @@ import paddle
 import pytest
 
 from paddle_rl import kernels
-from paddle_rl.engine.sampler import race_noise
+from paddle_rl.engine.noise import race_noise
 
 pytestmark = pytest.mark.usefixtures("each_implementation")
 
@@ -15,7 +15,8 @@ def draw(logits, temperature=1.0, top_k=None, top_p=1.0, noise=None):
             np.arange(rows, dtype=np.uint64) // 50, np.arange(rows) % 50, kernels.noise_width(vocabulary)
         )
     tensor = paddle.to_tensor(np.ascontiguousarray(logits), "float32")
-    return kernels.draw(tensor, tensor, noise, temperature, top_k, top_p)
+    tokens, logprobs = kernels.draw(tensor, tensor, paddle.to_tensor(noise), temperature, top_k, top_p).numpy().T
+    return tokens.astype(np.int64), logprobs
 
 
 def truncated(logits, temperature, top_k, top_p):

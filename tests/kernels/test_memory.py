@@ -39,8 +39,10 @@ def attend(length):
     return kernels.PackedAttention(batch)(0, *(trainable(length, 1, 16) for _ in range(3)), None)
 
 
-def test_the_head_holds_tokens_times_vocabulary_in_neither_pass(monkeypatch):
+@pytest.mark.parametrize("kept", [0, 1 << 20])
+def test_the_head_holds_no_more_logits_than_a_chunk_and_those_it_may_keep(monkeypatch, kept):
     monkeypatch.setattr(head, "CPU_CHUNK_LOGITS", 1 << 17)
+    monkeypatch.setattr(head, "CPU_KEPT_LOGITS", kept)
     rows, vocabulary = 128, 40_000
     hidden, weight = trainable(rows, 2), trainable(vocabulary, 2)
 
@@ -48,7 +50,20 @@ def test_the_head_holds_tokens_times_vocabulary_in_neither_pass(monkeypatch):
         logprobs, entropy = kernels.token_logprobs(hidden, weight, np.arange(rows), 1.0, entropy="gradient")
         (logprobs + entropy).sum().backward()
 
-    assert 0 < peak_of(both_passes) < rows * vocabulary * 4 / 3
+    assert 4 * kept < peak_of(both_passes) < 4 * kept + rows * vocabulary * 4 / 3
+
+
+def test_kept_logits_give_the_same_gradients_as_recomputed_ones(monkeypatch):
+    monkeypatch.setattr(head, "CPU_CHUNK_LOGITS", 1 << 14)
+
+    def gradients(kept):
+        monkeypatch.setattr(head, "CPU_KEPT_LOGITS", kept)
+        hidden, weight = trainable(16, 8), trainable(5000, 8)
+        kernels.token_logprobs(hidden, weight, np.arange(16) * 300, 0.7)[0].sum().backward()
+        return np.concatenate([hidden.grad.numpy(), weight.grad.numpy()])
+
+    for kept in 40_000, 1 << 20:  # some of the chunks, and all
+        np.testing.assert_array_equal(gradients(kept), gradients(0))
 
 
 def test_attention_takes_memory_linear_in_length():

@@ -138,7 +138,8 @@ def test_tensors_that_do_not_fit_raise_instead_of_crashing(monkeypatch):
     ids=["three threads", "AVX2", "SSE"],
 )
 def test_other_thread_counts_and_vector_widths(settings):
-    tests = [os.path.join(os.path.dirname(__file__), f"test_{name}.py") for name in ("training_kernels", "draw")]
-    command = [sys.executable, "-m", "pytest", "-q", "-x", "-p", "no:cacheprovider", "-k", "auto", *tests]
+    names = "training_kernels", "draw", "fused_blocks"
+    tests = [os.path.join(os.path.dirname(__file__), f"test_{name}.py") for name in names]
+    command = [sys.executable, "-m", "pytest", "-q", "-x", "-p", "no:cacheprovider", "-k", "not portable", *tests]
     result = subprocess.run(command, env={**os.environ, **settings}, capture_output=True, text=True)
     assert result.returncode == 0, result.stdout

@@ -94,7 +94,7 @@ def test_rotation(interleaved, normed):
 
     def ours(qkv, q_norm=None, k_norm=None):
         rotary = kernels.Rotary(positions, frequencies, interleaved)
-        return kernels.split_and_rotate(qkv, rotary, 4, 2, q_norm, k_norm, 1e-2)
+        return kernels.split_and_rotate(qkv, rotary, kernels.Heads(4, 2, q_norm, k_norm, 1e-2))
 
     assert_same(ours, naive, [normal(5, 48), *([normal(6), normal(6, seed=1)] if normed else [])])
 
@@ -139,7 +139,7 @@ def test_a_recomputed_layer_has_the_same_gradients(frozen):
 
     def layer(x, norm, weight):
         qkv = kernels.linear(kernels.rms_norm(x, norm, 1e-6), weight, None)
-        q, k, v = kernels.split_and_rotate(qkv, rotary, 2, 1, None, None, 1e-6)
+        q, k, v = kernels.split_and_rotate(qkv, rotary, kernels.Heads(2, 1))
         return kernels.swiglu(kernels.PackedAttention(batch)(0, q, k, v, None))
 
     arrays = [normal(len(batch), 8), normal(8), normal(8, 16)]
@@ -230,7 +230,7 @@ def test_bfloat16_gives_the_float32_result_up_to_rounding():
             tensor.stop_gradient = False
         x, norm, weight, bias, q_norm, table = inputs
         qkv = kernels.linear(kernels.rms_norm(x, norm, 1e-6), weight, bias)
-        q, k, v = kernels.split_and_rotate(qkv, rotary, 2, 1, q_norm, None, 1e-6)
+        q, k, v = kernels.split_and_rotate(qkv, rotary, kernels.Heads(2, 1, q_norm, q_norm, 1e-6))
         hidden = kernels.swiglu(kernels.PackedAttention(batch)(0, q, k, v, None))
         logprobs, entropy = kernels.token_logprobs(hidden, table, batch.positions, 0.9, entropy="gradient")
         (logprobs + entropy).sum().backward()

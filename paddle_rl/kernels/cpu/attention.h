@@ -25,6 +25,7 @@ struct Plan {
   const Span* spans;
   const Index* positions;
   Index row_step, head_step, window;
+  bool may_split;  // spans that one row sees may be left to LoneRows, which rounds otherwise
   Index kv_heads, group, head_dim;  // `group` query heads share a key head
 
   float scale() const { return 1 / std::sqrt(float(head_dim)); }
@@ -106,11 +107,94 @@ class Lanes {
   Scratch<int32_t> rows_, positions_;
 };
 
+// Attention over the keys that a single row sees, as most are in decoding. The few heads of one row would leave most
+// lanes idle, so here the channels lie along them. The state of each lane's softmax is merged with the tile's at the end.
+class LoneRows {
+ public:
+  LoneRows(const Plan& plan, const Tile& tile, const Lanes& lanes, const float* q)
+      : plan_(plan), tile_(tile), lanes_(lanes), q_(q), memory_(plan.may_split ? lanes.count * (plan.head_dim + 2) : 0) {
+    if (!plan.may_split) return;
+    std::fill_n(sums(0), lanes.count * plan.head_dim, 0.f);
+    for (Index lane = 0; lane < lanes.count; ++lane) top(lane) = kLowest / 2, total(lane) = 0;
+  }
+
+  bool takes(const Chunk& chunk) const {
+    return plan_.may_split && chunk.span.end_query - chunk.span.first_query == 1 && 2 * plan_.group <= kLanes;
+  }
+
+  void attend(const Chunk& chunk, const float* k, const float* v) {
+    const Index dim = plan_.head_dim, stride = plan_.key_stride(), row = chunk.span.first_query;
+    const Index newest = plan_.positions[row] - chunk.position;
+    const Index first = std::max<Index>(0, newest - plan_.window + 1), keys = std::min(chunk.keys, newest + 1) - first;
+    if (keys <= 0) return;
+    // The next span is fetched a little at each score. All at once, the arithmetic would wait for it.
+    const float *next_keys = k + chunk.next_offset, *next_values = v + chunk.next_offset;
+    const Index step = ceil_div(dim, plan_.group);
+    k += chunk.offset + first * stride, v += chunk.offset + first * stride;
+    const Index first_lane = (row - tile_.first_query) * plan_.group;
+    const float scale = plan_.scale();
+    for (Index lane = first_lane; lane < first_lane + plan_.group; ++lane) {
+      alignas(64) float weights[kChunkKeys];
+      const float* query = q_ + lanes_.place(lane) * dim;
+      float highest = top(lane);
+      for (Index key = 0; key < keys; ++key, next_keys += step, next_values += step) {
+        for (Index i = 0; i < step; i += 16) __builtin_prefetch(next_keys + i, 0, 2), __builtin_prefetch(next_values + i, 0, 2);
+        weights[key] = dot(query, k + key * stride, dim) * scale;
+        highest = std::max(highest, weights[key]);
+      }
+      const float shrink = exp(splat(top(lane) - highest))[0];
+      Vec added{};
+      each_vector(keys, [&](Index i, int n) {
+        const Vec weight = exp(load(weights + i, n, kLowest) - highest);
+        store(weights + i, weight);
+        added += weight;
+      });
+      top(lane) = highest, total(lane) = total(lane) * shrink + sum(added);
+      float* own = sums(lane);
+      each_vector(dim, [&](Index i, int n) {
+        Vec even = load(own + i, n) * shrink, odd{};  // two chains of sums, so that neither waits for itself
+        Index key = 0;
+        for (; key + 1 < keys; key += 2)
+          even += weights[key] * load(v + key * stride + i, n), odd += weights[key + 1] * load(v + (key + 1) * stride + i, n);
+        if (key < keys) even += weights[key] * load(v + key * stride + i, n);
+        store(own + i, even + odd, n);
+      });
+    }
+  }
+
+  // Into the tile's state, whose sums are [head_dim, lanes].
+  void merge(float* tile_sums, float* tops, float* totals) {
+    for (Index lane = 0; plan_.may_split && lane < lanes_.count; ++lane) {
+      if (total(lane) == 0) continue;
+      const float highest = std::max(tops[lane], top(lane));
+      const float theirs = exp(splat(tops[lane] - highest))[0], ours = exp(splat(top(lane) - highest))[0];
+      tops[lane] = highest, totals[lane] = totals[lane] * theirs + total(lane) * ours;
+      for (Index d = 0; d < plan_.head_dim; ++d) {
+        float& merged = tile_sums[d * lanes_.padded + lane];
+        merged = merged * theirs + sums(lane)[d] * ours;
+      }
+    }
+  }
+
+ private:
+  float* sums(Index lane) const { return memory_ + lane * plan_.head_dim; }
+  float& top(Index lane) const { return sums(lanes_.count)[2 * lane]; }
+  float& total(Index lane) const { return sums(lanes_.count)[2 * lane + 1]; }
+
+  const Plan& plan_;
+  const Tile& tile_;
+  const Lanes& lanes_;
+  const float* q_;
+  Scratch<> memory_;
+};
+
 // Also writes the log of each softmax's normaliser, [rows, heads], unless `normalisers` is null.
 inline void attention(const Plan& plan, const float* q, const float* k, const float* v, float* out, float* normalisers) {
   const Index dim = plan.head_dim, stride = plan.key_stride();
   parallel_jobs(plan.tile_count * plan.kv_heads, [&](Index job) {
-    const Lanes lanes(plan, plan.tiles[plan.tile_count - 1 - job / plan.kv_heads], job % plan.kv_heads);  // long first
+    const Tile& tile = plan.tiles[plan.tile_count - 1 - job / plan.kv_heads];  // the long ones first
+    const Lanes lanes(plan, tile, job % plan.kv_heads);
+    LoneRows lone(plan, tile, lanes, q);
     const Index width = lanes.padded;
     Scratch<> memory((2 * dim + kChunkKeys + 2) * width);
     float *queries = memory, *sums = queries + dim * width, *scores = sums + dim * width;
@@ -120,6 +204,7 @@ inline void attention(const Plan& plan, const float* q, const float* k, const fl
     std::fill_n(tops, width, kLowest / 2);
     std::fill_n(totals, width, 0.f);
     lanes.each_chunk([&](const Chunk& chunk) {
+      if (lone.takes(chunk)) return lone.attend(chunk, k, v);
       const Index first = chunk.first_lane;
       multiply({k + chunk.offset, stride, 1, queries + first, width, scores + first, width, dim, false}, chunk.keys,
                chunk.lanes, [&](Index tile, Index) { return Ahead{v + chunk.offset + tile * kTileRows * dim, kTileRows}; });
@@ -140,6 +225,7 @@ inline void attention(const Plan& plan, const float* q, const float* k, const fl
       multiply({v + chunk.offset, 1, stride, scores + first, width, sums + first, width, chunk.keys, true}, dim, chunk.lanes,
                [&](Index tile, Index) { return Ahead{k + chunk.next_offset + tile * kTileRows * chunk.keys, kTileRows}; });
     });
+    lone.merge(sums, tops, totals);
     for (Index lane = 0; lane < lanes.count; ++lane) {
       lanes.scatter_turned(sums, out, lane, 1 / totals[lane]);
       if (normalisers) normalisers[lanes.place(lane)] = tops[lane] + std::log(totals[lane]);

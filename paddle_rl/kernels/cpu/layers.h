@@ -13,14 +13,13 @@ inline float dot(const float* a, const float* b, Index width) {
 
 inline float inverse_rms(const float* x, Index width, float eps) { return 1 / std::sqrt(dot(x, x, width) / width + eps); }
 
+inline void rms_norm_row(const float* x, const float* weight, float* y, Index width, float eps) {
+  const float scale = inverse_rms(x, width, eps);
+  each_vector(width, [&](Index i, int n) { store(y + i, load(x + i, n) * scale * load(weight + i, n), n); });
+}
+
 inline void rms_norm(const float* x, const float* weight, float* y, Index rows, Index width, float eps) {
-  parallel_rows(rows, width, [&](Index row) {
-    const float* own = x + row * width;
-    const float scale = inverse_rms(own, width, eps);
-    each_vector(width, [&](Index i, int n) {
-      store(y + row * width + i, load(own + i, n) * scale * load(weight + i, n), n);
-    });
-  });
+  parallel_rows(rows, width, [&](Index row) { rms_norm_row(x + row * width, weight, y + row * width, width, eps); });
 }
 
 // `weight_grad` may be null. Each job sums its own rows for it, and the jobs' sums are added in order.
@@ -55,24 +54,17 @@ inline void rms_norm_backward(const float* x, const float* weight, const float* 
   });
 }
 
-// x += addend, whose rows are `step` floats apart.
-inline void add_rows(const float* addend, Index step, float* x, Index rows, Index width) {
-  parallel_rows(rows, width, [&](Index row) {
-    float* own = x + row * width;
-    each_vector(width, [&](Index i, int n) { store(own + i, load(own + i, n) + load(addend + row * step + i, n), n); });
+inline Vec sigmoid(Vec x) { return 1 / (1 + exp(x < -50.f ? splat(50) : -x)); }
+
+inline void swiglu_row(const float* gate_up, float* y, Index inner) {
+  each_vector(inner, [&](Index i, int n) {
+    Vec gate = load(gate_up + i, n);
+    store(y + i, gate * sigmoid(gate) * load(gate_up + inner + i, n), n);
   });
 }
 
-inline Vec sigmoid(Vec x) { return 1 / (1 + exp(x < -50.f ? splat(50) : -x)); }
-
 inline void swiglu(const float* gate_up, float* y, Index rows, Index inner) {
-  parallel_rows(rows, 2 * inner, [&](Index row) {
-    const float* own = gate_up + row * 2 * inner;
-    each_vector(inner, [&](Index i, int n) {
-      Vec gate = load(own + i, n);
-      store(y + row * inner + i, gate * sigmoid(gate) * load(own + inner + i, n), n);
-    });
-  });
+  parallel_rows(rows, 2 * inner, [&](Index row) { swiglu_row(gate_up + row * 2 * inner, y + row * inner, inner); });
 }
 
 inline void swiglu_backward(const float* gate_up, const float* grad, float* result, Index rows, Index inner) {
@@ -135,6 +127,15 @@ struct Rotation {
 
 constexpr Index kSlice = 1 << 15;  // elements of a flat tensor in one job
 
+inline void add(const float* a, const float* b, float* y, Index size) {
+  parallel_jobs(ceil_div(size, kSlice), [&](Index job) {
+    const Index first = job * kSlice;
+    each_vector(std::min(kSlice, size - first), [&](Index i, int n) {
+      store(y + first + i, load(a + first + i, n) + load(b + first + i, n), n);
+    });
+  });
+}
+
 struct AdamW {
   float grad_scale, beta1, one_minus_beta1, beta2, one_minus_beta2, second_correction, eps, decay, step_size;
 
@@ -166,29 +167,6 @@ inline double sum_of_squares(const float* x, Index size) {
   double total = 0;
   for (Index job = 0; job < jobs; ++job) total += partials[job];
   return total;
-}
-
-constexpr Index kQuantizationBlock = 64;  // rows that share a scale
-
-// With 16 `levels`, each byte holds two codes, the first in its high half. Without, a byte is a signed level.
-inline void dequantize(const uint8_t* codes, const float* scales, const float* levels, float* matrix, Index height,
-                       Index width, Index skipped) {
-  float pairs[256][2];
-  for (int byte = 0; levels && byte < 256; ++byte) pairs[byte][0] = levels[byte >> 4], pairs[byte][1] = levels[byte & 15];
-  parallel_rows(height, width, [&](Index row) {
-    float* __restrict own = matrix + row * width;
-    const float* scale = scales + (row + skipped) / kQuantizationBlock * width;
-    if (levels) {
-      const uint8_t* bytes = codes + row * ceil_div(width, 2);
-      for (Index i = 0; i < width / 2; ++i) std::memcpy(own + 2 * i, pairs[bytes[i]], 8);
-      if (width % 2) own[width - 1] = pairs[bytes[width / 2]][0];
-    } else {
-      const int8_t* bytes = reinterpret_cast<const int8_t*>(codes) + row * width;
-#pragma omp simd
-      for (Index i = 0; i < width; ++i) own[i] = bytes[i];
-    }
-    each_vector(width, [&](Index i, int n) { store(own + i, load(own + i, n) * load(scale + i, n), n); });
-  });
 }
 
 }  // namespace paddle_rl

@@ -5,7 +5,7 @@
 #include "paddle/phi/api/ext/op_meta_info.h"
 #include "paddle/phi/api/include/api.h"
 
-#include "attention.h"
+#include "blocks.h"
 #include "delta_rule.h"
 #include "experts.h"
 #include "softmax.h"
@@ -18,9 +18,7 @@ using paddle_rl::Index;
 using Tensors = std::vector<Tensor>;
 using Shape = std::vector<Index>;
 
-Tensor empty(const Shape& shape, phi::DataType type = phi::DataType::FLOAT32) {
-  return paddle::experimental::empty(shape, type, phi::CPUPlace());
-}
+Tensor empty(const Shape& shape) { return paddle::experimental::empty(shape, phi::DataType::FLOAT32, phi::CPUPlace()); }
 
 template <class T = float>
 const T* in(const Tensor& tensor, const Shape& shape) {
@@ -29,9 +27,14 @@ const T* in(const Tensor& tensor, const Shape& shape) {
 }
 
 // Also for updates in place, which stay outside autograd.
-template <class T = float>
-T* out(const Tensor& tensor) {
-  return const_cast<T*>(in<T>(tensor, tensor.shape()));
+float* out(const Tensor& tensor, const Shape& shape) { return const_cast<float*>(in(tensor, shape)); }
+float* out(const Tensor& tensor) { return out(tensor, tensor.shape()); }
+
+const Index* indices(const Tensor& tensor, const Shape& shape, Index end) {
+  const Index* values = in<Index>(tensor, shape);
+  PD_CHECK(std::all_of(values, values + tensor.numel(), [&](Index value) { return 0 <= value && value < end; }),
+           "An index points outside its tensor.");
+  return values;
 }
 
 Index size(const Tensor& tensor, size_t axis) { return tensor.shape().at(axis); }
@@ -89,18 +92,6 @@ Tensors RotateBackward(const Tensor& q, const Tensor& k, const Tensor& v, const 
   return {qkv};
 }
 
-Tensors SkinnyLinear(const Tensor& x, const Tensor& weight) {
-  const Index rows = size(x, 0), depth = size(x, 1), width = size(weight, 1);
-  Tensor y = empty({rows, width});
-  paddle_rl::skinny_linear(in(x, {rows, depth}), in(weight, {depth, width}), out(y), rows, depth, width);
-  return {y};
-}
-
-Tensors SetBatchInvariant(const Tensor& /* an operator needs a tensor */, bool on) {
-  paddle_rl::batch_invariant = on;
-  return {empty({1})};
-}
-
 Tensors AddAdapters(const Tensor& base, const Tensor& narrow, const Tensor& up, const Tensor& mask) {
   const Index rows = size(base, 0), width = size(base, 1), parts = size(mask, 0), rank = size(up, 0);
   Tensor y = empty({rows, width});
@@ -109,34 +100,75 @@ Tensors AddAdapters(const Tensor& base, const Tensor& narrow, const Tensor& up, 
   return {y};
 }
 
-// `addend` is as large as `x`, or one row for all of its rows.
-void add_in_place(const Tensor& x, const Tensor& addend) {
-  const Index rows = size(x, 0), width = size(x, 1);
-  const bool repeated = addend.shape().size() == 1;
-  paddle_rl::add_rows(in(addend, repeated ? Shape{width} : x.shape()), repeated ? 0 : width, out(x), rows, width);
+paddle_rl::Matrix quantized(const Tensor& codes, const Tensor& scales, const Tensor* levels, Index skipped) {
+  const Index height = size(codes, 0), width = size(scales, 1);
+  PD_CHECK(skipped >= 0 && ceil_div(height + skipped, paddle_rl::kQuantizationBlock) <= size(scales, 0),
+           "The matrix has more blocks than scales.");
+  const uint8_t* bytes = levels ? in<uint8_t>(codes, {height, ceil_div(width, 2)})
+                                : reinterpret_cast<const uint8_t*>(in<int8_t>(codes, {height, width}));
+  return {bytes, out(scales), levels ? in(*levels, {16}) : nullptr, skipped, height, width};
 }
 
-// `parts` is a Dense of portable/layers.py without its absent members: weight, [bias], [down, up, mask].
-Tensor project(const Tensor& x, const Tensors& parts) {
-  const size_t count = parts.size();
-  PD_CHECK(count == 1 || count == 2 || count == 4 || count == 5, "A projection cannot have ", count, " tensors.");
-  const Tensor y = SkinnyLinear(x, parts[0])[0];
-  if (count % 3 == 2) add_in_place(y, parts[1]);
-  return count < 4 ? y : AddAdapters(y, SkinnyLinear(x, parts[count - 3])[0], parts[count - 2], parts[count - 1])[0];
+// `dense` is what Dense.operands lists: the weight or [codes, scales, skipped, [levels]], [bias], [down, up, mask].
+paddle_rl::Projection projection(const Tensors& dense, Index depth) {
+  const auto type = dense.at(0).dtype();
+  const size_t of_matrix = type == phi::DataType::FLOAT32 ? 1 : type == phi::DataType::INT8 ? 3 : 4;
+  const size_t count = dense.size(), others = count - of_matrix;
+  PD_CHECK(count >= of_matrix && others <= 4 && others != 2, "A projection cannot have ", count, " tensors.");
+  PD_CHECK(size(dense[0], 0) == depth, "A weight has shape [", dense[0].dims(), "], which does not fit its input.");
+  paddle_rl::Projection p{of_matrix == 1 ? paddle_rl::Matrix(out(dense[0]), depth, size(dense[0], 1))
+                                         : quantized(dense[0], dense[1], of_matrix == 4 ? &dense[3] : nullptr,
+                                                     *in<Index>(dense[2], {1}))};
+  if (others % 3) p.bias = in(dense[of_matrix], {p.matrix.out});
+  if (others < 3) return p;
+  p.rank = size(dense[count - 2], 0), p.parts = size(dense[count - 1], 0);
+  p.down = in(dense[count - 3], {depth, p.parts * p.rank});
+  p.up = in(dense[count - 2], {p.rank, p.matrix.out});
+  p.mask = in(dense[count - 1], {p.parts, 1, p.matrix.out});
+  return p;
 }
 
-Tensors BeforeAttention(const Tensor& hidden, const Tensor& norm, const Tensors& qkv, const Tensor& cos,
-                        const Tensor& sin, float eps, int heads, int kv_heads, bool interleaved) {
-  return Rotate(project(RmsNorm(hidden, norm, eps)[0], qkv), cos, sin, heads, kv_heads, interleaved);
+// `norms` are the block's, and then those of the queries and the keys if there are any.
+paddle_rl::BeforeAttention before_attention(const Tensors& norms, const Tensors& qkv, Index width, float eps,
+                                            float head_eps, const paddle_rl::Rotation& r) {
+  auto of_heads = [&](size_t at) { return paddle_rl::Norm{norms.size() > 1 ? in(norms.at(at), {r.head_dim}) : nullptr, head_eps}; };
+  const paddle_rl::BeforeAttention part{{in(norms.at(0), {width}), eps}, projection(qkv, width), of_heads(1), of_heads(2)};
+  PD_CHECK(part.qkv.matrix.out == (r.heads + 2 * r.kv_heads) * r.head_dim, "The projection does not fit the heads.");
+  return part;
 }
 
-Tensors AfterAttention(const Tensor& hidden, const Tensor& attended, const Tensor& norm, const Tensors& output,
-                       const Tensors& gate_up, const Tensors& down, float eps) {
-  const Tensor middle = project(attended, output);
-  add_in_place(middle, hidden);
-  const Tensor result = project(Swiglu(project(RmsNorm(middle, norm, eps)[0], gate_up))[0], down);
-  add_in_place(result, middle);
-  return {result};
+paddle_rl::FeedForward feed_forward(const Tensor& norm, const Tensors& gate_up, const Tensors& down, Index width, float eps) {
+  const auto widening = projection(gate_up, width);
+  const paddle_rl::FeedForward part{{in(norm, {width}), eps}, widening, projection(down, widening.matrix.out / 2)};
+  PD_CHECK(widening.matrix.out % 2 == 0 && part.down.matrix.out == width, "The projections do not fit each other.");
+  return part;
+}
+
+Tensors Project(const Tensor& x, const Tensors& dense, const paddle::optional<Tensor>& residual) {
+  const Index rows = size(x, 0), depth = size(x, 1);
+  const auto p = projection(dense, depth);
+  Tensor y = empty({rows, p.matrix.out});
+  p.run(in(x, {rows, depth}), residual ? in(*residual, y.shape()) : nullptr, out(y), rows);
+  return {y};
+}
+
+Tensors BeforeAttention(const Tensor& hidden, const Tensors& norms, const Tensors& qkv, const Tensor& cos, const Tensor& sin,
+                        float eps, float head_eps, int heads, int kv_heads, bool interleaved) {
+  const Index width = size(hidden, 1), head_dim = projection(qkv, width).matrix.out / (heads + 2 * kv_heads);
+  const auto r = rotation(cos, sin, heads, kv_heads, head_dim, interleaved);
+  const Shape narrow{r.rows, kv_heads, head_dim};
+  Tensor q = empty({r.rows, heads, head_dim}), k = empty(narrow), v = empty(narrow);
+  before_attention(norms, qkv, width, eps, head_eps, r).run(in(hidden, {r.rows, width}), r, out(q), out(k), out(v));
+  return {q, k, v};
+}
+
+Tensors FeedForward(const Tensor& hidden, const Tensor& norm, const Tensors& gate_up, const Tensors& down,
+                    const paddle::optional<Tensor>& residual, float eps) {
+  const Index rows = size(hidden, 0), width = size(hidden, 1);
+  Tensor y = empty({rows, width});
+  feed_forward(norm, gate_up, down, width, eps)
+      .run(in(hidden, {rows, width}), residual ? in(*residual, y.shape()) : nullptr, out(y), rows);
+  return {y};
 }
 
 Tensors SkinnyLogits(const Tensor& x, const Tensor& weight) {
@@ -146,17 +178,17 @@ Tensors SkinnyLogits(const Tensor& x, const Tensor& weight) {
   return {y};
 }
 
-// `table` is a Plan of plans.py laid end to end: five numbers, then tiles, spans and positions.
-paddle_rl::Plan read_plan(const Tensor& table, const Tensor& q, const Tensor& keys) {
+// `table` is a Plan of plans.py laid end to end: six numbers, then tiles, spans and positions.
+paddle_rl::Plan read_plan(const Tensor& table, const Shape& queries, const Tensor& keys) {
   const Index* header = in<Index>(table, {table.numel()});
-  const Index rows = size(q, 0), heads = size(q, 1), head_dim = size(q, 2), kv_heads = size(keys, 1);
-  PD_CHECK(table.numel() >= 5 && table.numel() == 5 + 4 * header[0] + 5 * header[1] + rows && heads % kv_heads == 0 &&
+  const Index rows = queries.at(0), heads = queries.at(1), head_dim = queries.at(2), kv_heads = size(keys, 1);
+  PD_CHECK(table.numel() >= 6 && table.numel() == 6 + 4 * header[0] + 5 * header[1] + rows && heads % kv_heads == 0 &&
                keys.shape().back() == head_dim,
            "The attention plan was made for other queries.");
-  const Index *tiles = header + 5, *spans = tiles + 4 * header[0], *positions = spans + 5 * header[1];
+  const Index *tiles = header + 6, *spans = tiles + 4 * header[0], *positions = spans + 5 * header[1];
   const paddle_rl::Plan plan{reinterpret_cast<const paddle_rl::Tile*>(tiles), header[0],
                              reinterpret_cast<const paddle_rl::Span*>(spans), positions, header[2], header[3], header[4],
-                             kv_heads, heads / kv_heads, head_dim};
+                             header[5] != 0, kv_heads, heads / kv_heads, head_dim};
   const Index stored = keys.numel() / head_dim;
   for (const auto* span = plan.spans; span < plan.spans + header[1]; ++span) {
     const Index last = span->address + (span->keys - 1) * plan.row_step + (kv_heads - 1) * plan.head_step;
@@ -168,7 +200,7 @@ paddle_rl::Plan read_plan(const Tensor& table, const Tensor& q, const Tensor& ke
 Tensors Attention(const Tensor& q, const Tensor& k, const Tensor& v, const Tensor& table) {
   const Index rows = size(q, 0), heads = size(q, 1);
   Tensor result = empty({rows, heads * size(q, 2)}), normalisers = empty({rows, heads});
-  paddle_rl::attention(read_plan(table, q, k), out(q), out(k), in(v, k.shape()), out(result), out(normalisers));
+  paddle_rl::attention(read_plan(table, q.shape(), k), out(q), out(k), in(v, k.shape()), out(result), out(normalisers));
   return {result, normalisers};
 }
 
@@ -177,7 +209,7 @@ Tensors AttentionBackward(const Tensor& q, const Tensor& k, const Tensor& v, con
   const Index rows = size(q, 0), heads = size(q, 1);
   const Shape flat{rows, heads * size(q, 2)};
   Tensor q_grad = empty(q.shape()), k_grad = empty(k.shape()), v_grad = empty(k.shape());
-  const auto plan = read_plan(table, q, k);
+  const auto plan = read_plan(table, q.shape(), k);
   paddle_rl::AttentionBackward{plan, out(q), out(k), in(v, k.shape()), in(result, flat), in(normalisers, {rows, heads}),
                                in(grad, flat)}
       .run(out(q_grad), out(k_grad), out(v_grad), size(k, 0));
@@ -186,17 +218,47 @@ Tensors AttentionBackward(const Tensor& q, const Tensor& k, const Tensor& v, con
 
 Tensors PagedAttention(const Tensor& q, const Tensor& k, const Tensor& v, const Tensor& keys, const Tensor& values,
                        const Tensor& addresses, const Tensor& table) {
-  const auto plan = read_plan(table, q, keys);
+  const auto plan = read_plan(table, q.shape(), keys);
   const Index rows = size(q, 0), count = rows * plan.kv_heads, stored = keys.numel() / plan.head_dim;
-  const Index* places = in<Index>(addresses, {rows, plan.kv_heads});
-  PD_CHECK(values.shape() == keys.shape() &&
-               std::all_of(places, places + count, [&](Index place) { return 0 <= place && place < stored; }),
-           "A new token's place is outside the cache.");
+  const Index* places = indices(addresses, {rows, plan.kv_heads}, stored);
   const Shape narrow{rows, plan.kv_heads, plan.head_dim};
   paddle_rl::store_vectors(in(k, narrow), places, out(keys), count, plan.head_dim);
-  paddle_rl::store_vectors(in(v, narrow), places, out(values), count, plan.head_dim);
+  paddle_rl::store_vectors(in(v, narrow), places, out(values, keys.shape()), count, plan.head_dim);
   Tensor result = empty({rows, size(q, 1) * plan.head_dim});
   paddle_rl::attention(plan, out(q), out(keys), out(values), out(result), nullptr);
+  return {result};
+}
+
+// `operands`, `counts` and `eps` are those of Blocks in portable/blocks.py. `cache` has each block's keys and values.
+Tensors Blocks(const Tensor& hidden, const Tensors& operands, const Tensors& cache, const Tensor& cos, const Tensor& sin,
+               const Tensor& addresses, const Tensor& table, const paddle::optional<Tensor>& distinct,
+               const paddle::optional<Tensor>& places, const std::vector<int>& counts, const std::vector<float>& eps,
+               int heads, bool interleaved) {
+  const Index width = size(hidden, 1), count = size(addresses, 0), kv_heads = size(cache.at(0), 1), head_dim = size(cache[0], 3);
+  const auto r = rotation(cos, sin, heads, kv_heads, head_dim, interleaved);
+  PD_CHECK(places ? bool(distinct) : count == r.rows, "The rows do not fit the attention plan.");
+  const paddle_rl::PagedRows all{count, indices(addresses, {count, kv_heads}, cache[0].numel() / head_dim),
+                                 places ? indices(*places, {count}, r.rows) : nullptr,
+                                 places ? indices(*distinct, {r.rows}, count) : nullptr};
+  size_t group = 0, taken = 0;
+  auto next = [&] {
+    Tensors own;
+    for (int left = counts.at(group++); left > 0; --left) own.push_back(operands.at(taken++));
+    return own;
+  };
+  std::vector<paddle_rl::Block> blocks;
+  blocks.reserve(cache.size() / 2);
+  for (size_t number = 0; number < cache.size() / 2; ++number) {
+    const Tensors norms = next(), qkv = next(), output = next(), second_norm = next(), gate_up = next(), down = next();
+    blocks.push_back({before_attention(norms, qkv, width, eps.at(3 * number), eps.at(3 * number + 1), r),
+                      projection(output, heads * head_dim),
+                      feed_forward(second_norm.at(0), gate_up, down, width, eps.at(3 * number + 2)),
+                      out(cache[2 * number], cache[0].shape()), out(cache[2 * number + 1], cache[0].shape())});
+    PD_CHECK(blocks.back().output.matrix.out == width, "Attention's output does not fit the hidden size.");
+  }
+  Tensor result = empty({r.rows, width});
+  std::copy_n(in(hidden, {r.rows, width}), r.rows * width, out(result));
+  paddle_rl::run_blocks(blocks, r, read_plan(table, {count, heads, head_dim}, cache[0]), all, out(result));
   return {result};
 }
 
@@ -217,10 +279,10 @@ Tensors Draw(const Tensor& logits, const Tensor& shaped, const paddle::optional<
              float top_p) {
   const Index rows = size(logits, 0), vocabulary = size(logits, 1);
   const Shape noise_shape{rows, paddle_rl::kDrawBlock + ceil_div(vocabulary, paddle_rl::kDrawBlock)};
-  Tensor tokens = empty({rows}, phi::DataType::INT64), logprobs = empty({rows});
+  Tensor result = empty({rows, 2});
   paddle_rl::draw(in(logits, {rows, vocabulary}), in(shaped, {rows, vocabulary}), noise ? in(*noise, noise_shape) : nullptr,
-                  out<Index>(tokens), out(logprobs), rows, vocabulary, scale, top_k, top_p);
-  return {tokens, logprobs};
+                  out(result), rows, vocabulary, scale, top_k, top_p);
+  return {result};
 }
 
 Tensors AdamW(const Tensor& param, const Tensor& grad, const Tensor& moment1, const Tensor& moment2,
@@ -240,14 +302,10 @@ Tensors SumOfSquares(const Tensor& x) {
 }
 
 Tensors Dequantize(const Tensor& codes, const Tensor& scales, const paddle::optional<Tensor>& levels, int skipped) {
-  const Index height = size(codes, 0), width = size(scales, 1);
-  PD_CHECK(skipped >= 0 && ceil_div(height + skipped, paddle_rl::kQuantizationBlock) <= size(scales, 0),
-           "The matrix has more blocks than scales.");
-  const uint8_t* bytes = levels ? in<uint8_t>(codes, {height, ceil_div(width, 2)})
-                                : reinterpret_cast<const uint8_t*>(in<int8_t>(codes, {height, width}));
-  Tensor matrix = empty({height, width});
-  paddle_rl::dequantize(bytes, out(scales), levels ? in(*levels, {16}) : nullptr, out(matrix), height, width, skipped);
-  return {matrix};
+  const auto matrix = quantized(codes, scales, levels.get_ptr(), skipped);
+  Tensor result = empty({matrix.in, matrix.out});
+  paddle_rl::dequantize(matrix, out(result));
+  return {result};
 }
 
 Tensors GroupedLinear(const Tensor& x, const Tensor& weight, const Tensor& groups) {
@@ -263,9 +321,7 @@ Tensors GroupedLinear(const Tensor& x, const Tensor& weight, const Tensor& group
 
 paddle_rl::Combination combination(const Tensor& results, const Tensor& places, const Tensor* weights) {
   const Index rows = size(places, 0), choices = size(places, 1), count = size(results, 0), width = size(results, 1);
-  const Index* own = in<Index>(places, {rows, choices});
-  PD_CHECK(std::all_of(own, own + rows * choices, [&](Index place) { return 0 <= place && place < count; }),
-           "A row's place is outside the experts' results.");
+  const Index* own = indices(places, {rows, choices}, count);
   return {in(results, {count, width}), own, weights ? in(*weights, {rows, choices}) : nullptr, rows, choices, width};
 }
 
@@ -301,9 +357,7 @@ Tensors DeltaRule(const Tensor& table, const Tensor& places, const Tensor& spans
   const Index states = size(given, 0), heads = size(given, 1), key_dim = size(given, 2), value_dim = size(given, 3);
   const paddle_rl::DeltaRule rule{rows, heads, (channels - heads * value_dim) / (2 * key_dim), key_dim, value_dim, taps};
   PD_CHECK(rule.key_heads > 0 && rule.channels() == channels && heads % rule.key_heads == 0, "The heads do not fit the channels.");
-  const Index *sources = in<Index>(places, {taps, rows}), height = size(table, 0);
-  PD_CHECK(std::all_of(sources, sources + taps * rows, [&](Index place) { return 0 <= place && place < height; }),
-           "The convolution reads outside its inputs.");
+  const Index* sources = indices(places, {taps, rows}, size(table, 0));
   const auto* segments = reinterpret_cast<const paddle_rl::Segment*>(in<Index>(spans, {count, 3}));
   for (Index number = 0; number < count; ++number) {
     const auto [start, end, parent] = segments[number];
@@ -339,26 +393,24 @@ PD_BUILD_OP(rl_rotate_backward)
     .Outputs({"qkv"})
     .Attrs({"interleaved: bool"})
     .SetKernelFn(PD_KERNEL(RotateBackward));
-PD_BUILD_OP(rl_skinny_linear).Inputs({"x", "weight"}).Outputs({"y"}).SetKernelFn(PD_KERNEL(SkinnyLinear));
-PD_BUILD_OP(rl_set_batch_invariant)
-    .Inputs({"x"})
+PD_BUILD_OP(rl_project)
+    .Inputs({"x", paddle::Vec("dense"), paddle::Optional("residual")})
     .Outputs({"y"})
-    .Attrs({"on: bool"})
-    .SetKernelFn(PD_KERNEL(SetBatchInvariant));
+    .SetKernelFn(PD_KERNEL(Project));
 PD_BUILD_OP(rl_add_adapters)
     .Inputs({"base", "narrow", "up", "mask"})
     .Outputs({"y"})
     .SetKernelFn(PD_KERNEL(AddAdapters));
 PD_BUILD_OP(rl_before_attention)
-    .Inputs({"hidden", "norm", paddle::Vec("qkv"), "cos", "sin"})
+    .Inputs({"hidden", paddle::Vec("norms"), paddle::Vec("qkv"), "cos", "sin"})
     .Outputs({"q", "k", "v"})
-    .Attrs({"eps: float", "heads: int", "kv_heads: int", "interleaved: bool"})
+    .Attrs({"eps: float", "head_eps: float", "heads: int", "kv_heads: int", "interleaved: bool"})
     .SetKernelFn(PD_KERNEL(BeforeAttention));
-PD_BUILD_OP(rl_after_attention)
-    .Inputs({"hidden", "attended", "norm", paddle::Vec("output"), paddle::Vec("gate_up"), paddle::Vec("down")})
+PD_BUILD_OP(rl_feed_forward)
+    .Inputs({"hidden", "norm", paddle::Vec("gate_up"), paddle::Vec("down"), paddle::Optional("residual")})
     .Outputs({"result"})
     .Attrs({"eps: float"})
-    .SetKernelFn(PD_KERNEL(AfterAttention));
+    .SetKernelFn(PD_KERNEL(FeedForward));
 PD_BUILD_OP(rl_skinny_logits).Inputs({"x", "weight"}).Outputs({"y"}).SetKernelFn(PD_KERNEL(SkinnyLogits));
 PD_BUILD_OP(rl_attention)
     .Inputs({"q", "k", "v", "plan"})
@@ -372,6 +424,12 @@ PD_BUILD_OP(rl_paged_attention)
     .Inputs({"q", "k", "v", "keys", "values", "addresses", "plan"})
     .Outputs({"result"})
     .SetKernelFn(PD_KERNEL(PagedAttention));
+PD_BUILD_OP(rl_blocks)
+    .Inputs({"hidden", paddle::Vec("operands"), paddle::Vec("cache"), "cos", "sin", "addresses", "plan",
+             paddle::Optional("distinct"), paddle::Optional("places")})
+    .Outputs({"result"})
+    .Attrs({"counts: std::vector<int>", "eps: std::vector<float>", "heads: int", "interleaved: bool"})
+    .SetKernelFn(PD_KERNEL(Blocks));
 PD_BUILD_OP(rl_softmax_statistics)
     .Inputs({"logits", "columns"})
     .Outputs({"result"})
@@ -384,7 +442,7 @@ PD_BUILD_OP(rl_softmax_backward)
     .SetKernelFn(PD_KERNEL(SoftmaxGradient));
 PD_BUILD_OP(rl_draw)
     .Inputs({"logits", "shaped", paddle::Optional("noise")})
-    .Outputs({"tokens", "logprobs"})
+    .Outputs({"result"})
     .Attrs({"scale: float", "top_k: int", "top_p: float"})
     .SetKernelFn(PD_KERNEL(Draw));
 PD_BUILD_OP(rl_adamw)

@@ -1,6 +1,6 @@
 """The C++ operators behind the portable kernels' signatures, with their gradients."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
@@ -10,9 +10,11 @@ from paddle import Tensor
 from paddle.autograd import PyLayer
 
 from paddle_rl.kernels.cache import PagedBatch
+from paddle_rl.kernels.cpu import blas
 from paddle_rl.kernels.plans import AttentionPlan, decode_plan, packed_plan, prefill_plan
 from paddle_rl.kernels.portable import experts, layers
 from paddle_rl.kernels.portable.attention import Attend, AttendCached
+from paddle_rl.kernels.portable.blocks import Blocks, Repeats
 from paddle_rl.kernels.portable.delta_rule import DeltaInputs, Scan, Segment, State, StateShape, Windows
 from paddle_rl.kernels.rotary import Rotary
 from paddle_rl.packing import PackedBatch
@@ -30,7 +32,6 @@ _is_batch_invariant = False
 def set_batch_invariant(on: bool) -> None:
     global _is_batch_invariant
     _is_batch_invariant = on
-    _run("rl_set_batch_invariant", paddle.zeros([1]), on)
 
 
 def is_skinny(x: Tensor) -> bool:
@@ -53,8 +54,11 @@ def swiglu(gate_up: Tensor) -> Tensor:
 def linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     if _tracing() or not is_skinny(x):
         return layers.linear(x, weight, bias)
-    product = _run("rl_skinny_linear", x, weight)[0]
-    return product if bias is None else product + bias
+    return _run("rl_project", x, [weight] if bias is None else [weight, bias], None)[0]
+
+
+def project(x: Tensor, dense: layers.Dense, residual: Tensor | None) -> Tensor:
+    return _run("rl_project", x, dense.operands, residual)[0]
 
 
 def add_adapters(base: Tensor, narrow: Tensor, up: Tensor, mask: Tensor) -> Tensor:
@@ -76,14 +80,16 @@ def split_and_rotate(qkv: Tensor, rotary: Rotary, heads: int, kv_heads: int) -> 
 
 
 def before_attention(
-    hidden: Tensor, norm: Tensor, eps: float, qkv: layers.Dense, rotary: Rotary, heads: int, kv_heads: int
-) -> tuple[Tensor, ...]:
-    tensors = hidden, norm, qkv.present(), rotary.cos, rotary.sin
-    return tuple(_run("rl_before_attention", *tensors, eps, heads, kv_heads, rotary.interleaved))
+    hidden: Tensor, norm: layers.Norm, qkv: layers.Dense, heads: layers.Heads, rotary: Rotary
+) -> list[Tensor]:
+    tensors = hidden, [norm.weight, *heads.norms], qkv.operands, rotary.cos, rotary.sin
+    return _run("rl_before_attention", *tensors, norm.eps, heads.eps, heads.queries, heads.keys, rotary.interleaved)
 
 
-def after_attention(hidden: Tensor, attended: Tensor, norm: Tensor, eps: float, *projections: layers.Dense) -> Tensor:
-    return _run("rl_after_attention", hidden, attended, norm, *(dense.present() for dense in projections), eps)[0]
+def feed_forward(
+    hidden: Tensor, norm: layers.Norm, gate_up: layers.Dense, down: layers.Dense, residual: Tensor | None
+) -> Tensor:
+    return _run("rl_feed_forward", hidden, norm.weight, gate_up.operands, down.operands, residual, norm.eps)[0]
 
 
 def packed_attention(batch: PackedBatch, kv_heads: int, window: int | None) -> Attend:
@@ -94,29 +100,48 @@ def packed_attention(batch: PackedBatch, kv_heads: int, window: int | None) -> A
 def _paged_attention(
     make_plan: Callable[..., AttentionPlan], tile_rows: int, batch: PagedBatch, kv_heads: int, window: int | None
 ) -> AttendCached:
-    plan = _flatten(make_plan(batch, kv_heads, window, tile_rows))
+    plan = _flatten(make_plan(batch, kv_heads, window, tile_rows), make_plan is decode_plan)
     addresses = to_tensor(batch.addresses(batch.owners, batch.positions, kv_heads))
     return lambda q, k, v, keys, values: _run("rl_paged_attention", q, k, v, keys, values, addresses, plan)[0]
 
 
-def _flatten(plan: AttentionPlan) -> Tensor:
-    header = [len(plan.tiles), len(plan.spans), plan.row_step, plan.head_step, plan.window]
+def run_blocks(
+    hidden: Tensor,
+    blocks: Blocks,
+    rotary: Rotary,
+    batch: PagedBatch,
+    cache: Sequence[tuple[Tensor, Tensor]],
+    repeats: Repeats | None,
+) -> Tensor:
+    (operands, counts, eps), kv_heads = blocks.flattened, blocks.heads.keys
+    make_plan, tile_rows = (decode_plan, DECODE_TILE_ROWS) if batch.is_decoding else (prefill_plan, TILE_ROWS)
+    plan = _flatten(make_plan(batch, kv_heads, blocks.window, tile_rows), batch.is_decoding)
+    addresses = to_tensor(batch.addresses(batch.owners, batch.positions, kv_heads))
+    stored = [tensor for layer in cache for tensor in layer]
+    tensors = hidden, operands, stored, rotary.cos, rotary.sin, addresses, plan, *(repeats or (None, None))
+    return _run("rl_blocks", *tensors, counts, eps, blocks.heads.queries, rotary.interleaved)[0]
+
+
+def _flatten(plan: AttentionPlan, is_decoding: bool = False) -> Tensor:
+    may_split = is_decoding and not _is_batch_invariant  # which keys a row shares depends on its neighbours
+    header = [len(plan.tiles), len(plan.spans), plan.row_step, plan.head_step, plan.window, may_split]
     return to_tensor(np.concatenate([header, plan.tiles.ravel(), plan.spans.ravel(), plan.positions]), "int64")
 
 
-def softmax_statistics(logits: Tensor, scale: float, columns: Tensor) -> Tensor:
+def softmax_statistics(logits: Tensor, scale: float, columns: Tensor, with_entropy: bool) -> Tensor:
+    """The entropy's sum costs nothing here, so it is always made."""
     return _run("rl_softmax_statistics", logits, columns, scale)[0]
 
 
-def softmax_gradient(logits: Tensor, scale: float, columns: Tensor, factors: Tensor) -> Tensor:
+def softmax_gradient(logits: Tensor, scale: float, columns: Tensor, factors: Tensor, with_entropy: bool) -> Tensor:
     return _run("rl_softmax_backward", logits, columns, factors, scale)[0]
 
 
 def draw(
     logits: Tensor, shaped: Tensor, noise: Tensor | None, temperature: float, top_k: int | None, top_p: float
-) -> tuple[Tensor, ...]:
+) -> Tensor:
     kept = min(top_k or 0, logits.shape[1])  # 0 keeps all
-    return tuple(_run("rl_draw", logits, shaped, noise, 1 / temperature, kept, float(top_p)))
+    return _run("rl_draw", logits, shaped, noise, 1 / temperature, kept, float(top_p))[0]
 
 
 def adamw_update(param: Tensor, grad: Tensor, moment1: Tensor, moment2: Tensor, step: layers.AdamWStep) -> None:
@@ -260,7 +285,10 @@ KERNELS: dict[str, Callable[..., Any]] = {
     "head_logits": head_logits,
     "split_and_rotate": split_and_rotate,
     "before_attention": before_attention,
-    "after_attention": after_attention,
+    "project": project,
+    "run_blocks": run_blocks,
+    "feed_forward": feed_forward,
+    "add_outer_product": blas.add_outer_product,
     "packed_attention": packed_attention,
     "prefill_attention": partial(_paged_attention, prefill_plan, TILE_ROWS),
     "decode_attention": partial(_paged_attention, decode_plan, DECODE_TILE_ROWS),

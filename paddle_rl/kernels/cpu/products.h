@@ -1,8 +1,5 @@
-// Small matrix products. Large ones go to Paddle's BLAS, but with a few rows that spends most of its time repacking
-// the weights; here they are read once, in place, and fetched ahead while the arithmetic runs.
+// Small matrix products, on operands where they lie: those inside attention, the adapters' and a few rows' logits.
 #pragma once
-
-#include <utility>
 
 #include "simd.h"
 
@@ -12,7 +9,6 @@ namespace paddle_rl {
 constexpr int kTileRows = kLanes == 16 ? 8 : 4;
 constexpr int kTileVectors = 3;
 constexpr int kTileColumns = kTileVectors * kLanes;
-constexpr int kCacheLine = 16;  // in floats
 
 // C (+)= A × B, where A(i, k) = a[i × a_row + k × a_depth], and the rows of B and C are contiguous.
 struct Product {
@@ -26,16 +22,14 @@ struct Product {
   bool accumulate;
 };
 
-// Memory to fetch during a tile: a cache line (three, if `wide`) at each step of the depth, `step` floats apart.
+// Memory to fetch during a tile: a cache line at each step of the depth, `step` floats apart.
 struct Ahead {
   const float* from;
   Index step = 0;
-  bool wide = false;
 };
 
-// With kCopy, the tile's columns of B are also written to `copy`, one row after another.
-template <int kRows, int kVectors, bool kCopy = false>
-inline void multiply_tile(const Product& p, Index row, Index column, Ahead ahead, float* copy = nullptr) {
+template <int kRows, int kVectors>
+inline void multiply_tile(const Product& p, Index row, Index column, Ahead ahead) {
   const float *a = p.a + row * p.a_row, *b = p.b + column;
   float* c = p.c + row * p.c_row + column;
   const Index a_row = p.a_row, a_depth = p.a_depth, b_row = p.b_row, c_row = p.c_row;
@@ -43,17 +37,10 @@ inline void multiply_tile(const Product& p, Index row, Index column, Ahead ahead
 #pragma GCC unroll 24
   for (int n = 0; n < kRows * kVectors; ++n) sums[n / kVectors][n % kVectors] = Vec{};
   for (Index k = p.depth; k > 0; --k, a += a_depth, b += b_row, ahead.from += ahead.step) {
-    __builtin_prefetch(ahead.from);
-    if (__builtin_expect(ahead.wide, 0)) {
-      __builtin_prefetch(ahead.from + kCacheLine);
-      __builtin_prefetch(ahead.from + 2 * kCacheLine);
-    }
+    __builtin_prefetch(ahead.from, 0, 2);
     Vec right[kVectors];
 #pragma GCC unroll 3
-    for (int j = 0; j < kVectors; ++j) {
-      right[j] = in_register(load(b + j * kLanes));
-      if constexpr (kCopy) store(std::exchange(copy, copy + kLanes), right[j]);
-    }
+    for (int j = 0; j < kVectors; ++j) right[j] = in_register(load(b + j * kLanes));
 #pragma GCC unroll 24
     for (int n = 0; n < kRows * kVectors; ++n) {
       Vec& sum = sums[n / kVectors][n % kVectors];
@@ -99,64 +86,6 @@ void multiply(const Product& p, Index rows, Index columns, Fetch ahead) {
 
 inline void multiply(const Product& p, Index rows, Index columns) {
   multiply(p, rows, columns, [&](Index, Index) { return Ahead{p.b}; });
-}
-
-constexpr Index kSlabRows = 64;
-inline bool batch_invariant = false;  // the depth of a slab decides how sums round, so it must not follow the rows
-
-// A slab of the weights times up to two tiles of rows, where memory sets the pace. Each tile fetches the next one.
-inline void multiply_slab_in_place(const Product& p, Index rows, Index columns) {
-  multiply(p, rows, columns, [&](Index tile, Index column) {
-    const float* next = column + kTileColumns < columns ? p.b + column + kTileColumns : p.b + p.depth * p.b_row;
-    return tile == 0 ? Ahead{next, p.b_row, true} : Ahead{p.a};
-  });
-}
-
-// With more rows. The weights' rows often lie a multiple of 4 KB apart and evict each other from the first-level
-// cache, so the first tile of a column leaves a copy for the others. Meanwhile the next slab is fetched, row by row.
-inline void multiply_slab_through_copies(const Product& p, Index rows, Index columns) {
-  const Index panels = columns / kTileColumns, done = panels * kTileColumns;
-  const Index pieces = std::max<Index>(1, panels * ceil_div(rows, kTileRows) / p.depth);  // of a row, one for each tile
-  const Index step = std::min<Index>(kCacheLine, ceil_div(columns, pieces * p.depth));
-  const float* next = p.b + p.depth * p.b_row;
-  Index piece = 0;
-  auto ahead = [&] {
-    const Ahead own{next + piece * step * p.depth, step};
-    if (++piece == pieces) piece = 0, next += p.b_row;
-    return own;
-  };
-  alignas(64) float copy[kSlabRows * kTileColumns];
-  for (Index column = 0; column < done; column += kTileColumns) {
-    multiply_tile<kTileRows, kTileVectors, true>(p, 0, column, ahead(), copy);
-    const Product copied{p.a, p.a_row, p.a_depth, copy, kTileColumns, p.c + column, p.c_row, p.depth, p.accumulate};
-    Index row = kTileRows;
-    for (; row + kTileRows <= rows; row += kTileRows) multiply_tile<kTileRows, kTileVectors>(copied, row, 0, ahead());
-    if (row < rows) multiply_any_tile(copied, row, rows - row, 0, kTileVectors, ahead());
-  }
-  multiply({p.a, p.a_row, p.a_depth, p.b + done, p.b_row, p.c + done, p.c_row, p.depth, p.accumulate}, rows, columns - done);
-}
-
-// The width of the bands into which `threads` divide the columns.
-inline Index band_width(Index out, Index threads) {
-  constexpr Index kWidestBand = 768;  // two of its slabs stay in the second-level cache
-  const Index bands = threads * ceil_div(out, threads * kWidestBand);
-  return ceil_div(ceil_div(out, bands), kTileColumns) * kTileColumns;
-}
-
-// Up to `band` columns of y[rows, out] = x[rows, in] × weight[in, out], from `first` on, walking down in slabs.
-inline void multiply_band(const float* x, const float* weight, float* y, Index rows, Index in, Index out, Index first,
-                          Index band) {
-  const Index slab_rows = rows <= 16 && !batch_invariant ? kSlabRows / 2 : kSlabRows;
-  const auto multiply_slab = rows <= 2 * kTileRows ? multiply_slab_in_place : multiply_slab_through_copies;
-  for (Index k = 0; k < in; k += slab_rows) {
-    const Product slab{x + k, in, 1, weight + k * out + first, out, y + first, out, std::min(slab_rows, in - k), k > 0};
-    multiply_slab(slab, rows, std::min(band, out - first));
-  }
-}
-
-inline void skinny_linear(const float* x, const float* weight, float* y, Index rows, Index in, Index out) {
-  const Index band = band_width(out, in * out < (1 << 16) ? 1 : omp_get_max_threads());
-  parallel_jobs(ceil_div(out, band), [&](Index job) { multiply_band(x, weight, y, rows, in, out, job * band, band); });
 }
 
 // y[rows, out] = base + x[rows, parts × rank] × (up[rank, out] × mask[parts, 1, out]), in one pass over memory.

@@ -90,7 +90,14 @@ inline float across_lanes(Vec x, Combine combine) {
   return combine(combine(parts[0][0], parts[0][2]), combine(parts[0][1], parts[0][3]));
 }
 
-inline float sum(Vec x) { return across_lanes(x, [](auto a, auto b) { return a + b; }); }
+inline float sum(Vec x) {
+#if defined(__AVX512F__)
+  return _mm512_reduce_add_ps(x);  // the same sums, which g++ would otherwise pass through memory
+#else
+  return across_lanes(x, [](auto a, auto b) { return a + b; });
+#endif
+}
+
 inline float largest(Vec x) { return across_lanes(x, [](auto a, auto b) { return a > b ? a : b; }); }
 
 inline Vec sqrt(Vec x) {
@@ -128,14 +135,15 @@ class FlushDenormals {
 };
 
 // Calls body(job) once for each job. Jobs write to separate memory, so which thread takes one cannot change a result.
+// `threads` is all of them or, inside another job, 1.
 template <class Body>
-void parallel_jobs(Index jobs, Body body) {
+void parallel_jobs(Index jobs, Body body, Index threads = omp_get_max_threads()) {
   std::atomic<Index> next{0};
   auto work = [&] {
     [[maybe_unused]] FlushDenormals flush;
     for (Index job; (job = next.fetch_add(1, std::memory_order_relaxed)) < jobs;) body(job);
   };
-  if (jobs <= 1 || omp_get_max_threads() == 1) return work();
+  if (jobs <= 1 || threads == 1) return work();
 #pragma omp parallel
   work();
 }

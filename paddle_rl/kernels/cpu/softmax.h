@@ -125,8 +125,8 @@ class Weights {
 };
 
 // Without `noise` the draw is greedy. A `top_k` of 0 keeps all.
-inline void draw(const float* logits, const float* shaped, const float* noise, Index* tokens, float* logprobs,
-                 Index rows, Index vocabulary, float scale, Index top_k, float top_p) {
+inline void draw(const float* logits, const float* shaped, const float* noise, float* result, Index rows,
+                 Index vocabulary, float scale, Index top_k, float top_p) {
   parallel_rows(rows, vocabulary, [&](Index row) {
     const float *own = logits + row * vocabulary, *own_shaped = shaped + row * vocabulary;
     const float top = row_maximum(own, vocabulary);
@@ -142,8 +142,8 @@ inline void draw(const float* logits, const float* shaped, const float* noise, I
     } else {
       token = std::find(own_shaped, own_shaped + vocabulary - 1, shaped_top) - own_shaped;
     }
-    tokens[row] = token;
-    logprobs[row] = (own[token] - top) * scale - normaliser + poison;
+    result[2 * row] = token;
+    result[2 * row + 1] = (own[token] - top) * scale - normaliser + poison;
   });
 }
 

@@ -10,6 +10,8 @@ from paddle.autograd import PyLayer
 
 from paddle_rl.kernels.cache import PagedBatch, put_rows
 from paddle_rl.kernels.plans import UNBOUNDED, AttentionPlan, packed_plan, prefill_plan
+from paddle_rl.kernels.portable.layers import Heads, norm_heads, split_and_rotate
+from paddle_rl.kernels.rotary import Rotary
 from paddle_rl.packing import PackedBatch
 from paddle_rl.records import Ints
 from paddle_rl.tensors import to_tensor
@@ -66,6 +68,14 @@ def decode_attention(batch: PagedBatch, kv_heads: int, window: int | None) -> At
         return paddle.concat(outputs).reshape([count, -1]).astype(q.dtype)
 
     return attend
+
+
+def decode_projected(
+    qkv: Tensor, heads: Heads, table: Rotary, batch: PagedBatch, window: int | None, keys: Tensor, values: Tensor
+) -> Tensor:
+    """From a fused projection to attention's result. `table` has the angles of all positions."""
+    q, k, v = split_and_rotate(norm_heads(qkv, heads), table.at(batch.positions), heads.queries, heads.keys)
+    return decode_attention(batch, heads.keys, window)(q, k, v, keys, values)
 
 
 def storing(batch: PagedBatch, kv_heads: int) -> Callable[[Tensor, Tensor], None]:

@@ -1,15 +1,15 @@
 """The parts of a decoder layer, and the optimiser's passes over the weights."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import cached_property
 from typing import NamedTuple
 
-import numpy as np
 import paddle
 from paddle import Tensor
 
 from paddle_rl.kernels.rotary import Rotary
-from paddle_rl.records import Ints
-from paddle_rl.tensors import to_tensor
+from paddle_rl.tensors import counting, to_tensor
 
 QUANTIZATION_BLOCK = 64  # rows that share a scale
 
@@ -36,16 +36,6 @@ def concat(tensors: Sequence[Tensor], axis: int = 0) -> Tensor:
 
 def scaled(x: Tensor, factor: float) -> Tensor:
     return x if factor == 1 else (computable(x) * factor).astype(x.dtype)
-
-
-def gather_rows(table: Tensor, rows: Ints) -> Tensor:
-    """`table[rows]`. A repeated row's gradient is added up in float32, which Paddle would do in the table's dtype."""
-    if table.element_size() == 2 and paddle.is_grad_enabled() and not table.stop_gradient:
-        distinct, places = np.unique(rows, return_inverse=True)
-        if len(distinct) < len(rows):
-            wide = paddle.gather(table, to_tensor(distinct)).astype("float32")
-            return paddle.gather(wide, to_tensor(places)).astype(table.dtype)
-    return paddle.gather(table, to_tensor(rows))
 
 
 def rms_norm(x: Tensor, weight: Tensor, eps: float) -> Tensor:
@@ -88,34 +78,87 @@ def split_and_rotate(qkv: Tensor, rotary: Rotary, heads: int, kv_heads: int) -> 
     return rotate(q, rotary), rotate(k, rotary), v
 
 
-class Dense(NamedTuple):
-    """An unquantised projection. The adapter's tensors, as for `add_adapters`, are all present or all absent."""
+class Quantized(NamedTuple):
+    """The arguments of `dequantize`."""
 
-    weight: Tensor
+    codes: Tensor
+    scales: Tensor
+    levels: Tensor | None
+    skipped: int
+
+
+@dataclass(frozen=True, eq=False)
+class Dense:
+    """A projection, for passes without a gradient. The adapter's tensors, as for `add_adapters`, come together."""
+
+    weight: Tensor | Quantized
     bias: Tensor | None = None
     down: Tensor | None = None
     up: Tensor | None = None
     mask: Tensor | None = None
 
-    def present(self) -> list[Tensor]:
-        return [tensor for tensor in self if tensor is not None]
+    @cached_property
+    def operands(self) -> list[Tensor]:
+        """Those of its tensors that are present, as the C++ operators take them."""
+        matrix = [self.weight]
+        if isinstance(self.weight, Quantized):
+            matrix = [self.weight.codes, self.weight.scales, to_tensor([self.weight.skipped]), self.weight.levels]
+        return [tensor for tensor in (*matrix, self.bias, self.down, self.up, self.mask) if tensor is not None]
 
-    def __call__(self, x: Tensor) -> Tensor:
-        base = linear(x, self.weight, self.bias)
-        return base if self.down is None else add_adapters(base, matmul(x, self.down), self.up, self.mask)
+
+class Norm(NamedTuple):
+    weight: Tensor
+    eps: float
+
+
+class Heads(NamedTuple):
+    """What a fused projection of queries, keys and values is made of. It has both norms or neither."""
+
+    queries: int
+    keys: int
+    query_norm: Tensor | None = None
+    key_norm: Tensor | None = None
+    eps: float = 0.0
+
+    @property
+    def norms(self) -> list[Tensor]:
+        return [] if self.query_norm is None else [self.query_norm, self.key_norm]
+
+
+def project(x: Tensor, dense: Dense, residual: Tensor | None) -> Tensor:
+    weight = dequantize(*dense.weight).astype(x.dtype) if isinstance(dense.weight, Quantized) else dense.weight
+    result = linear(x, weight, dense.bias)
+    if dense.down is not None:
+        result = add_adapters(result, matmul(x, dense.down), dense.up, dense.mask)
+    return result if residual is None else add(residual, result)
+
+
+def bind_projection(dense: Dense) -> Callable[[Tensor, Tensor | None], Tensor]:
+    return lambda x, residual: project(x, dense, residual)
+
+
+def norm_heads(qkv: Tensor, heads: Heads, norm: Callable[[Tensor, Tensor, float], Tensor] = rms_norm) -> Tensor:
+    if heads.query_norm is None:
+        return qkv
+    q, k, v = split_heads(computable(qkv), heads.queries, heads.keys)
+    q = norm(q.flatten(0, 1), computable(heads.query_norm), heads.eps)
+    k = norm(k.flatten(0, 1), computable(heads.key_norm), heads.eps)
+    return paddle.concat([part.reshape([qkv.shape[0], -1]) for part in (q, k, v)], axis=1).astype(qkv.dtype)
 
 
 def before_attention(
-    hidden: Tensor, norm: Tensor, eps: float, qkv: Dense, rotary: Rotary, heads: int, kv_heads: int
+    hidden: Tensor, norm: Norm, qkv: Dense, heads: Heads, rotary: Rotary
 ) -> tuple[Tensor, Tensor, Tensor]:
-    return split_and_rotate(qkv(rms_norm(hidden, norm, eps)), rotary, heads, kv_heads)
+    projected = norm_heads(project(rms_norm(hidden, *norm), qkv, None), heads)
+    return split_and_rotate(projected, rotary, heads.queries, heads.keys)
 
 
-def after_attention(
-    hidden: Tensor, attended: Tensor, norm: Tensor, eps: float, output: Dense, gate_up: Dense, down: Dense
-) -> Tensor:
-    middle = add(hidden, output(attended))
-    return add(middle, down(swiglu(gate_up(rms_norm(middle, norm, eps)))))
+def feed_forward(hidden: Tensor, norm: Norm, gate_up: Dense, down: Dense, residual: Tensor | None) -> Tensor:
+    return project(swiglu(project(rms_norm(hidden, *norm), gate_up, None)), down, residual)
+
+
+def add_outer_product(total: Tensor, x: Tensor, grad: Tensor) -> None:
+    total.add_(matmul(computable(x), computable(grad), transpose_x=True).astype("float32"))
 
 
 def rotate(x: Tensor, rotary: Rotary) -> Tensor:
@@ -180,5 +223,5 @@ def dequantize(codes: Tensor, scales: Tensor, levels: Tensor | None, skipped: in
         if width % 2:  # the last byte of a row is half padding
             matrix = matrix[:, :width]
     # Gathering whole rows is several times quicker on a CPU than broadcasting over the blocks.
-    blocks = paddle.arange(skipped, skipped + height) // QUANTIZATION_BLOCK
+    blocks = counting(skipped + height, "int64", paddle.get_device())[skipped:] // QUANTIZATION_BLOCK
     return paddle.gather(scales, blocks).multiply_(matrix)

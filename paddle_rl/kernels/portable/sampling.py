@@ -7,6 +7,8 @@ adds up the rounding of the whole vocabulary.
 import paddle
 from paddle import Tensor
 
+from paddle_rl.tensors import counting
+
 BLOCK = 256
 
 
@@ -17,23 +19,25 @@ def noise_width(vocabulary: int) -> int:
 
 def draw(
     logits: Tensor, shaped: Tensor, noise: Tensor | None, temperature: float, top_k: int | None, top_p: float
-) -> tuple[Tensor, Tensor]:
+) -> Tensor:
     shifted = _shift(logits, temperature)
     weights = shifted.exp()
-    total = weights.sum(-1)
+    total = weights.sum(-1, keepdim=True)
     if noise is None:
-        tokens = shaped.argmax(-1)
+        tokens = shaped.argmax(-1, keepdim=True)
     else:
         if shaped is not logits:
             weights = _shift(shaped, temperature).exp()
         tokens = _race(_truncate(weights, top_k, top_p), noise)
     tokens = tokens.clip(0, logits.shape[1] - 1)  # the maximum of a row of NaN may be reported anywhere
-    nan_unless_finite = shifted.sum(-1) * 0
-    return tokens, paddle.index_sample(shifted, tokens.unsqueeze(1)).squeeze(1) - total.log() + nan_unless_finite
+    nan_unless_finite = shifted.sum(-1, keepdim=True) * 0
+    logprobs = paddle.index_sample(shifted, tokens) - total.log() + nan_unless_finite
+    return paddle.concat([tokens.astype("float32"), logprobs], axis=1)  # exact up to 2²⁴ tokens
 
 
 def _shift(logits: Tensor, temperature: float) -> Tensor:
-    return (logits - logits.max(-1, keepdim=True)) * (1 / temperature)
+    shifted = logits - logits.max(-1, keepdim=True)
+    return shifted if temperature == 1 else shifted * (1 / temperature)
 
 
 def _truncate(weights: Tensor, top_k: int | None, top_p: float) -> Tensor:
@@ -57,12 +61,11 @@ def _truncate(weights: Tensor, top_k: int | None, top_p: float) -> Tensor:
 
 
 def _race(weights: Tensor, noise: Tensor) -> Tensor:
-    """Each row's token: the block with the largest weight × noise, then the token in it with the largest."""
+    """[rows, 1]: the block with the largest weight × noise, then the token in it with the largest."""
     rows, vocabulary = weights.shape
     if vocabulary % BLOCK:
         weights = paddle.concat([weights, paddle.zeros([rows, -vocabulary % BLOCK], "float32")], axis=1)
-    by_block = weights.reshape([rows, -1, BLOCK])
-    blocks = by_block.shape[1]
-    block = (by_block.sum(-1) * noise[:, BLOCK:]).argmax(-1).clip(0, blocks - 1)
-    winners = paddle.gather(by_block.flatten(0, 1), paddle.arange(rows) * blocks + block)
-    return block * BLOCK + (winners * noise[:, :BLOCK]).argmax(-1)
+    masses = weights.reshape([rows, -1, BLOCK]).sum(-1)
+    first = (masses * noise[:, BLOCK:]).argmax(-1, keepdim=True).clip(0, masses.shape[1] - 1) * BLOCK
+    winners = paddle.index_sample(weights, first + counting(BLOCK, "int64", paddle.get_device()))
+    return first + (winners * noise[:, :BLOCK]).argmax(-1, keepdim=True)

@@ -73,6 +73,9 @@ class PaddleNLPModel(nn.Layer):
             hidden.append(own_hidden)
         return Rows(paddle.concat(logits), paddle.concat(hidden) if self.spec.value_head else None, places)
 
+    def can_drop_rows(self, dropout_seed: int | None) -> bool:
+        return False
+
     def outputs(self, computed: Rows, rows: Ints, targets: Ints, wanted: OutputOptions) -> Outputs:
         chosen, outputs = to_tensor(computed.places[rows]), Outputs()
         # An expert that no token visited, or a critic's unused head, must still get a gradient: zero.

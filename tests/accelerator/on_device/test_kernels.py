@@ -44,7 +44,7 @@ class Decoding:
 
     def run(self, window=None):
         batch = kernels.PagedBatch(self.tables, self.lengths, np.ones_like(self.lengths), BLOCK)
-        return accelerator.decode_attention(batch, KV_HEADS, window)(*self.tensors)
+        return accelerator.attention.decode_attention(batch, KV_HEADS, window)(*self.tensors)
 
     def naive(self, window):
         """In float64, from the cache as it was before the step."""
@@ -96,7 +96,7 @@ def profiling(calls):
 def test_a_batch_beyond_the_operators_limits_is_split_with_the_same_result(monkeypatch, limit, size):
     lengths = [5, 70, 400, 3, 3, 130, 64]
     whole = exact(Decoding(lengths).run())
-    monkeypatch.setattr(accelerator, limit, size)
+    monkeypatch.setattr(accelerator.attention, limit, size)
     with counting() as counted:
         np.testing.assert_array_equal(exact(Decoding(lengths).run()), whole)
     assert counted["operator/flash_attn_unpadded"] > 2
@@ -149,14 +149,14 @@ def test_one_models_failure_costs_another_nothing(tmp_path, caplog):
     assert "takes its place for the shape 4 × 2 × 12" in (tmp_path / "run/train.log").read_text()
     like = paddle.ones([1], "bfloat16")
     for name in guard.ATTENTION_KERNELS:
-        assert selection.kernel(name, like, (4, 2, 8)) is getattr(accelerator, name)
+        assert selection.kernel(name, like, (4, 2, 8)) is getattr(accelerator.attention, name)
         assert selection.kernel(name, like, (4, 2, 12)) is selection.PORTABLE[name]
     assert counted["operator/flash_attn_unpadded"] >= 3 * 5 * 2  # steps, decoded tokens, layers
 
 
 def test_a_kernel_that_fails_only_on_the_real_weights_is_replaced_before_it_samples(tmp_path, monkeypatch):
     def clipping_values(batch, kv_heads, window):
-        attend = accelerator.decode_attention(batch, kv_heads, window)
+        attend = accelerator.attention.decode_attention(batch, kv_heads, window)
         return lambda *tensors: attend(*tensors).clip(-20, 20)
 
     def with_large_values(weights):
@@ -175,7 +175,7 @@ def test_a_kernel_that_fails_only_on_the_real_weights_is_replaced_before_it_samp
 
 def test_a_frozen_norm_weight_stays_frozen():
     x, weight = paddle.to_tensor(np.eye(4, dtype="f"), stop_gradient=False), paddle.ones([4])
-    accelerator.rms_norm(x, weight, 1e-6).sum().backward()
+    accelerator.layers.rms_norm(x, weight, 1e-6).sum().backward()
     assert weight.stop_gradient and weight.grad is None and x.grad.abs().max() > 1
 
 

@@ -52,12 +52,12 @@ def job(folder, model):
 
 @pytest.fixture
 def exhaust_at(monkeypatch):
-    """Takes all memory away as the run enters a phase, once there is a checkpoint in `after` if that is given."""
+    """Takes all memory away as the run enters a phase, once the checkpoint `after`, if one is given, is begun."""
     enter, taken = Phases.__call__, []
 
     def arrange(phase, after=None):
         def entered(phases, name, **options):
-            if name == phase and (after is None or after.exists()):
+            if name == phase and (after is None or after.exists() or any(after.parents[1].glob(".draft-step-*"))):
                 set_memory_budget(0)
                 for power in range(24, 7, -1):  # the gaps in what Paddle has reserved
                     with suppress(OSError):

@@ -11,7 +11,7 @@
 namespace sim {
 
 using Word = uintptr_t;
-constexpr size_t kWords = 20;
+constexpr size_t kWords = 28;
 constexpr size_t kFloats = 8;
 constexpr size_t kEntries = 5120;
 

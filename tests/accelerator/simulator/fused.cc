@@ -198,13 +198,14 @@ void rms_norm_grad(const Context& context, const Tensor& x, const Tensor& weight
   }
 }
 
-// `x` is [1, rows, heads, size]. The "neox" style pairs adjacent channels, and the other one the two halves.
+// `x` is [1, rows, heads, size], or [rows, 1, heads, size] if it is time-major. The "neox" style pairs adjacent
+// channels, and the other one the two halves.
 void rotate(const Context& context, const Tensor& x, const Optional& sin, const Optional& cos, bool neox,
-            float direction, Tensor* out) {
+            bool time_major, float direction, Tensor* out) {
   if (!out) return;
-  const int64_t rows = x.dims()[1], heads = x.dims()[2], size = x.dims()[3];
+  const int64_t rows = x.dims()[!time_major], heads = x.dims()[2], size = x.dims()[3];
   const phi::DDim table_shape({1, rows, 1, size});
-  require(x.dims()[0] == 1 && sin && cos && sin->dims() == table_shape && cos->dims() == table_shape,
+  require(x.dims()[time_major] == 1 && sin && cos && sin->dims() == table_shape && cos->dims() == table_shape,
           "tables of shape [1, rows, 1, head size]");
   const float* values = x.data<float>();
   float* result = zeros(context, out, x.dims());
@@ -222,16 +223,45 @@ void rotate(const Context& context, const Tensor& x, const Optional& sin, const 
 void rope(const Context& context, const Tensor& q, const Optional& k, const Optional& v, const Optional& sin,
           const Optional& cos, const Optional& positions, bool neox, bool time_major, float /* base */, Tensor* out_q,
           Tensor* out_k, Tensor* /* out_v */) {
-  require(k && !v && !positions && !time_major, "queries, keys and tables, and nothing else");
-  rotate(context, q, sin, cos, neox, 1, out_q);
-  rotate(context, *k, sin, cos, neox, 1, out_k);
+  require(!v && !positions, "queries, keys and tables, and nothing else");
+  rotate(context, q, sin, cos, neox, time_major, 1, out_q);
+  if (k) rotate(context, *k, sin, cos, neox, time_major, 1, out_k);
 }
 
 void rope_grad(const Context& context, const Optional& sin, const Optional& cos, const Optional& /* positions */,
                const Tensor& d_out_q, const Optional& d_out_k, const Optional& /* d_out_v */, bool neox,
-               bool /* time_major */, float /* base */, Tensor* d_q, Tensor* d_k, Tensor* /* d_v */) {
-  rotate(context, d_out_q, sin, cos, neox, -1, d_q);
-  if (d_out_k) rotate(context, *d_out_k, sin, cos, neox, -1, d_k);
+               bool time_major, float /* base */, Tensor* d_q, Tensor* d_k, Tensor* /* d_v */) {
+  rotate(context, d_out_q, sin, cos, neox, time_major, -1, d_q);
+  if (d_out_k) rotate(context, *d_out_k, sin, cos, neox, time_major, -1, d_k);
+}
+
+// Adds xᵀ × d_y to the gradient that it is given, in place.
+void add_weight_gradient(const Context&, const Tensor& x, const Tensor& d_y, const Optional& total,
+                         const Optional& /* bias */, bool /* multi_precision */, bool has_bias, Tensor* d_weight,
+                         Tensor* /* d_bias */) {
+  const int64_t rows = x.dims()[0], height = x.dims()[1], width = d_y.dims()[1];
+  require(total && total->dims() == phi::DDim({height, width}) && !has_bias, "a gradient to add to, and no bias");
+  *d_weight = *total;
+  float* sums = d_weight->data<float>();
+  const float *inputs = x.data<float>(), *by_y = d_y.data<float>();
+  for (int64_t i = 0; i < height; ++i) {
+    for (int64_t row = 0; row < rows; ++row) add_scaled(sums + i * width, inputs[row * height + i], by_y + row * width, width);
+  }
+}
+
+// (softmax - one-hot label) × the loss's gradient, in bfloat16. A row with the label -100 is ignored.
+void cross_entropy_grad(const Context& context, const Tensor& labels, const Tensor& softmax, const Tensor& d_loss,
+                        Tensor* d_logits) {
+  const int64_t rows = softmax.dims()[0], width = softmax.dims()[1];
+  require(labels.numel() == rows && d_loss.numel() == rows, "a label and a gradient for each row");
+  require(width % 4 == 0, "rows of whole vectors, without which CUDA's is silently wrong");
+  auto* result = context.Alloc<phi::dtype::bfloat16>(d_logits);
+  const float* shares = softmax.data<float>();
+  for (int64_t row = 0; row < rows; ++row) {
+    const int64_t label = labels.data<int64_t>()[row];
+    const float factor = label == -100 ? 0 : d_loss.data<float>()[row];
+    for (int64_t i = 0; i < width; ++i) *result++ = phi::dtype::bfloat16((*shares++ - (i == label)) * factor);
+  }
 }
 
 template <auto function>
@@ -253,6 +283,8 @@ std::vector<FusedOperator> fused_operators() {
       {"flashmask_attention", {float16, bfloat16}, as_kernel<flashmask>()},
       {"flashmask_attention_grad", {float16, bfloat16}, as_kernel<flashmask_grad>()},
       {"flash_attn_unpadded", {float16, bfloat16}, as_kernel<flash_attn_unpadded>()},
+      {"cross_entropy_with_softmax_bwd_w_downcast", {float32}, as_kernel<cross_entropy_grad>()},
+      {"fused_linear_param_grad_add", {float16, bfloat16, float32}, as_kernel<add_weight_gradient>()},
       {"fused_rms_norm_ext", {bfloat16, float32}, as_kernel<rms_norm>()},
       {"fused_rms_norm_ext_grad", {bfloat16, float32}, as_kernel<rms_norm_grad>()},
       {"fused_rotary_position_embedding", {float16, bfloat16, float32}, as_kernel<rope>()},

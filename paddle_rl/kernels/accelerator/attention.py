@@ -1,23 +1,16 @@
-"""Paddle's own fused operators for accelerators, behind the portable kernels' signatures.
+"""Attention on FlashMask and FlashAttention, which take 16 bits only."""
 
-None is used until the guard has passed it, so a device may lack any of them.
-"""
-
-from collections.abc import Callable, Iterator
-from typing import Any
+from collections.abc import Iterator
+from typing import NamedTuple
 
 import numpy as np
 import paddle
 from numpy.typing import NDArray
 from paddle import Tensor
-from paddle.incubate.nn import functional as incubate
-from paddle.nn.functional.flash_attention import flash_attn_unpadded
 
 from paddle_rl.kernels.cache import PagedBatch
 from paddle_rl.kernels.plans import UNBOUNDED
 from paddle_rl.kernels.portable import attention as portable
-from paddle_rl.kernels.portable.layers import rotate, split_heads
-from paddle_rl.kernels.rotary import Rotary
 from paddle_rl.packing import PackedBatch
 from paddle_rl.records import Ints
 from paddle_rl.tensors import to_tensor
@@ -26,46 +19,6 @@ from paddle_rl.tensors import to_tensor
 # sequences of 4,096 tokens with four key heads of 128. FlashAttention's own offsets end at eight times as much.
 GATHERED_ELEMENTS = 1 << 29
 MOST_FLASH_SEQUENCES = 65_535  # an axis of its launch grid
-
-
-def fused_kernels(dtype: str) -> dict[str, Callable[..., Any]]:
-    kernels: dict[str, Callable[..., Any]] = {"split_and_rotate": split_and_rotate}
-    if dtype != "float16":  # for which CUDA has no such norm
-        kernels.update(rms_norm=rms_norm)
-    if dtype != "float32":  # Paddle's attention operators are 16-bit only
-        kernels.update(
-            packed_attention=packed_attention, prefill_attention=prefill_attention, decode_attention=decode_attention
-        )
-    return kernels
-
-
-def rms_norm(x: Tensor, weight: Tensor, eps: float) -> Tensor:
-    weight = weight.astype(x.dtype)
-    if paddle.is_grad_enabled() and x.stop_gradient != weight.stop_gradient:
-        # The operator's backward pass is only checked with both gradients wanted, so a frozen input gets a stand-in.
-        if x.stop_gradient:
-            x = _with_gradient(x)
-        else:
-            weight = _with_gradient(weight)
-    return incubate.fused_rms_norm_ext(x, weight, eps)[0]
-
-
-def _with_gradient(frozen: Tensor) -> Tensor:
-    alias = frozen.detach()
-    alias.stop_gradient = False
-    return alias
-
-
-def split_and_rotate(qkv: Tensor, rotary: Rotary, heads: int, kv_heads: int) -> tuple[Tensor, Tensor, Tensor]:
-    q, k, v = split_heads(qkv, heads, kv_heads)
-    if rotary.channels < q.shape[2]:  # the operator turns whole heads
-        return rotate(q, rotary), rotate(k, rotary), v
-    cos, sin = rotary.per_channel(qkv.dtype)
-    # Paddle's "neox" style turns adjacent channels, the opposite of what other libraries mean by the name.
-    q, k, _ = incubate.fused_rotary_position_embedding(
-        q.unsqueeze(0), k.unsqueeze(0), sin=sin, cos=cos, use_neox_rotary_style=rotary.interleaved
-    )
-    return q.squeeze(0), k.squeeze(0), v
 
 
 def packed_attention(batch: PackedBatch, kv_heads: int, window: int | None) -> portable.Attend:
@@ -151,15 +104,18 @@ def _contexts_within_limits(
     while start < len(elements):
         gathered = elements[start - 1] if start else 0
         fitting = int(np.searchsorted(elements, gathered + GATHERED_ELEMENTS, side="right")) - start
-        most_sequences = MOST_FLASH_SEQUENCES // 2 // kv_heads - 1  # each key head is one, and so is each gap
-        rows = slice(start, start + max(1, min(fitting, most_sequences)))
-        tables = batch.tables[rows]
-        lengths = batch.lengths[rows]
-        yield rows, _GatheredContexts(tables, oldest[rows], lengths, batch.block_size, heads, kv_heads)
+        rows = slice(start, start + max(1, min(fitting, most_sequences(kv_heads))))
+        contexts = plan_contexts(batch.tables[rows], batch.lengths[rows], batch.block_size, kv_heads, window)
+        yield rows, _GatheredContexts(contexts, heads // kv_heads)
         start = rows.stop
 
 
-class _GatheredContexts:
+def most_sequences(kv_heads: int) -> int:
+    """In one call of FlashAttention, to which each key head is a sequence, and so is each gap."""
+    return MOST_FLASH_SEQUENCES // 2 // kv_heads - 1
+
+
+class Contexts(NamedTuple):
     """Presents each key head of each sequence to FlashAttention as a sequence of its own, with a single head.
 
     Its rows of queries are the query heads that share that key head, so every key is read once and nothing is
@@ -167,29 +123,47 @@ class _GatheredContexts:
     queries, which the operator passes over.
     """
 
-    def __init__(self, tables: Ints, oldest: Ints, lengths: Ints, block_size: int, heads: int, kv_heads: int) -> None:
-        """A sequence sees the positions from `oldest` up to its length."""
-        starts = np.arange(tables.shape[1]) * block_size
-        seen = (starts < lengths[:, None]) & (starts + block_size > oldest[:, None])  # [sequences, blocks]
-        by_head = tables[:, None] * kv_heads + np.arange(kv_heads)[:, None]  # [sequences, kv_heads, blocks]
-        self._blocks = to_tensor(by_head[np.broadcast_to(seen[:, None], by_head.shape)])
+    blocks: Ints  # to be gathered, of a cache seen as [blocks × kv_heads, block_size, head_dim]
+    key_starts: Ints  # among the gathered slots: of a gap, a context, a gap and so on, and then their end
 
-        slots = np.repeat(seen.sum(1) * block_size, kv_heads)
-        first = np.cumsum(slots) - slots + np.repeat(oldest % block_size, kv_heads)
-        last = first + np.repeat(lengths - oldest, kv_heads)
-        key_starts = np.concatenate([[0], np.stack([first, last], axis=1).ravel(), [slots.sum()]])
-        self._queries_each = heads // kv_heads
-        self._most_keys = int(np.diff(key_starts).max())
-        self._key_starts = to_tensor(key_starts, "int32")
-        self._query_starts = to_tensor(np.arange(len(key_starts)) // 2 * self._queries_each, "int32")
+    def query_starts(self, queries_each: int) -> Ints:
+        return np.arange(len(self.key_starts)) // 2 * queries_each
+
+
+def plan_contexts(tables: Ints, lengths: Ints, block_size: int, kv_heads: int, window: int | None) -> Contexts:
+    oldest = np.maximum(0, lengths - (window or UNBOUNDED))
+    first_blocks = np.repeat(oldest // block_size, kv_heads)  # these are all [sequences × kv_heads]
+    counts = np.repeat(-(-lengths // block_size), kv_heads) - first_blocks
+    ends = np.cumsum(counts)
+    owners = np.repeat(np.arange(len(counts)), counts)
+    columns = np.arange(len(owners)) + (first_blocks + counts - ends)[owners]
+    key_starts = np.zeros(2 * len(counts) + 2, np.int64)
+    key_starts[1:-1:2] = (ends - counts) * block_size + np.repeat(oldest % block_size, kv_heads)
+    key_starts[2:-1:2] = key_starts[1:-1:2] + np.repeat(lengths - oldest, kv_heads)
+    key_starts[-1] = len(owners) * block_size
+    return Contexts(tables[owners // kv_heads, columns] * kv_heads + owners % kv_heads, key_starts)
+
+
+def flash_attention(
+    q: Tensor, k: Tensor, v: Tensor, starts: tuple[Tensor, Tensor], most_queries: int, most_keys: int, scale: float
+) -> Tensor:
+    """Without a mask. `starts` are those of each sequence's queries and keys."""
+    # After the sizes: dropout, causal, return_softmax, is_test and the generator.
+    return paddle._C_ops.flash_attn_unpadded(
+        q, k, v, *starts, None, None, most_queries, most_keys, scale, 0.0, False, False, True, ""
+    )[0]
+
+
+class _GatheredContexts:
+    def __init__(self, contexts: Contexts, queries_each: int) -> None:
+        self._blocks = to_tensor(contexts.blocks)
+        self._starts = to_tensor(contexts.query_starts(queries_each), "int32"), to_tensor(contexts.key_starts, "int32")
+        self._longest = queries_each, int(np.diff(contexts.key_starts).max())
 
     def attend(self, q: Tensor, keys: Tensor, values: Tensor) -> Tensor:
         sequences, _, head_dim = q.shape
         k, v = (
             paddle.gather(stored.flatten(0, 1), self._blocks).reshape([-1, 1, head_dim]) for stored in (keys, values)
         )
-        q = q.reshape([-1, 1, head_dim])
-        result, _ = flash_attn_unpadded(
-            q, k, v, self._query_starts, self._key_starts, self._queries_each, self._most_keys, head_dim**-0.5
-        )
+        result = flash_attention(q.reshape([-1, 1, head_dim]), k, v, self._starts, *self._longest, head_dim**-0.5)
         return result.reshape([sequences, -1])
