@@ -9,7 +9,7 @@ Result = Literal["language model", "reward model", "selection", "evaluation"]
 
 _OF_GENERATING = "agent rewards rollout parallel.rollout_tensor parallel.bucket_mb"
 _OF_SUPERVISED = "train.batch_size"
-_OF_TRAINING = "optimizer actor.recompute train.eval_every train.best train.save_optimizer"
+_OF_TRAINING = "optimizer actor.recompute train.eval_every train.best train.save_optimizer train.save_buffer_gib"
 _OF_STEPS = "train.steps train.epochs train.save_every train.keep_checkpoints"
 _OF_RL = (
     "algorithm critic reference scoring evaluation eval_rewards train.mini_batch_prompts train.epochs_per_rollout "

@@ -55,5 +55,7 @@ class TrainConfig(Section):
     """How many of the newest whole checkpoints are kept, besides the best."""
     save_optimizer: bool = True
     """False saves weights only: a third of the size, but a resume then restarts the optimiser's moments."""
+    save_buffer_gib: float | None = Field(None, ge=0, le=2**20)
+    """A rank's host memory for saving in the background. By default a quarter of its free share; 0 waits instead."""
     best: BestConfig | None = None
     """Best-checkpoint tracking and early stopping."""

@@ -2,8 +2,8 @@
 
 import logging
 import time
-from collections.abc import Callable, Mapping, Sequence
-from contextlib import closing
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import closing, contextmanager
 from dataclasses import replace
 
 from paddle_rl.methods import MethodContext, method_class
@@ -55,27 +55,40 @@ class Loop:
     def run(self) -> None:
         with self.signals, closing(self.method):
             try:
-                if self.progress.unrecorded is not None:
-                    self._close_step()
-                while not self._finished():
-                    self._step(self.progress.step + 1)
-                    self._close_step()
-            except AgreedStop:
+                self._take_steps()
                 self.save()
-                raise
-            except BaseException as error:
-                second_ctrl_c = isinstance(error, KeyboardInterrupt) and self.signals.received
-                if not second_ctrl_c:
-                    self._save_after_error()
-                raise
-            self.save()
+            finally:
+                self.saver.leave(at_once=True)  # no thread may write on once the folder's lock is given up
             self.method.finish(self.progress.metrics)
 
-    def save(self) -> None:
+    def _take_steps(self) -> None:
+        try:
+            if self.progress.unrecorded is not None:
+                self._close_step()
+            while not self._finished():
+                self._step(self.progress.step + 1)
+                self._close_step()
+        except AgreedStop:
+            self.save()
+            raise
+        except BaseException as error:
+            second_ctrl_c = isinstance(error, KeyboardInterrupt) and self.signals.received
+            if not second_ctrl_c:
+                with self.world.watchdog.excused():
+                    self.saver.leave(at_once=False)
+                self._save_after_error()
+            raise
+
+    def save(self, *, in_background: bool = False) -> None:
+        with self._saving_phase():
+            self.method.sync()
+            self.saver.save(self.roles, self.progress, self._buffer, in_background=in_background)
+
+    @contextmanager
+    def _saving_phase(self) -> Iterator[None]:
         self._saving = True
-        self.method.sync()
         with self.phases("save", measured=False), self.world.watchdog.excused():  # a disk may take any time
-            self.saver.save(self.roles, self.progress, self._buffer)
+            yield
         self._saving = False
 
     def _save_after_error(self) -> None:
@@ -126,6 +139,9 @@ class Loop:
         progress = self.progress
         step = progress.step
         self._evaluate_and_record()
+        if self.saver.is_writing:
+            with self._saving_phase():  # a callback may count on the checkpoints of earlier steps
+                self.saver.finish(wait=any(self.world.gather(bool(self.callbacks))))
         received = self._gather_stop_requests()
         if received and not self._finished():
             raise Interrupted(received)
@@ -135,7 +151,7 @@ class Loop:
                 "scale and any loss of your own, or resume from an earlier checkpoint with a lower optimizer.lr."
             )
         if step % self.config.train.save_every == 0 or step == progress.best.step:
-            self.save()
+            self.save(in_background=not self._finished())
 
     def _evaluate_and_record(self) -> None:
         """Collective. `progress` changes only at the end, so that a run stopped in here evaluates the step again."""

@@ -32,7 +32,11 @@ class Entry(NamedTuple):
     key: str
     prefix: str  # "" for weights, "<slot>/" for optimiser state
     layout: ParameterLayout
-    read: Callable[[], np.ndarray]
+    read: Callable[[], np.ndarray]  # gives a copy
+
+    def is_written(self) -> bool:
+        """Not if other ranks write all of its pieces."""
+        return any(piece.counted for piece in self.layout.pieces)
 
 
 def write_json(path: Path, content: Any) -> None:
@@ -52,11 +56,10 @@ def write_state(folder: Path, state: dict[str, Any]) -> None:
 def write_rank(folder: Path, rank: int, entries: Iterable[Entry]) -> FileSums:
     """Returns the checksums of what it wrote, by the paths within the checkpoint."""
     kept, index = {}, {}
-    for entry in entries:
+    for entry in filter(Entry.is_written, entries):
         pieces = tuple(piece._replace(name=entry.prefix + piece.name) for piece in entry.layout.pieces if piece.counted)
-        if pieces:
-            kept[entry.prefix + entry.key] = entry
-            index[entry.prefix + entry.key] = replace(entry.layout, pieces=pieces).to_json()
+        kept[entry.prefix + entry.key] = entry
+        index[entry.prefix + entry.key] = replace(entry.layout, pieces=pieces).to_json()
     if not kept:
         return {}
     header = {name: (entry.layout.stored_shape, np.float32) for name, entry in kept.items()}

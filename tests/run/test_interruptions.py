@@ -115,5 +115,5 @@ def test_a_full_disk_leaves_the_previous_checkpoint_whole(tmp_path, tiny_model):
     finally:
         resource.setrlimit(resource.RLIMIT_FSIZE, limits)
     assert [path.name for path in (tmp_path / "run").glob("**/*step-?") if path.is_dir()] == ["step-2"]
-    assert len(read_metrics(tmp_path / "run")) == 4
+    assert len(read_metrics(tmp_path / "run")) == 5  # step 4 ran while step 3 was being written
     assert_identical_runs(train(config), train(job(tmp_path / "unbroken", tiny_model)))
