@@ -3,6 +3,7 @@
 import json
 import time
 import timeit
+from itertools import takewhile
 from pathlib import Path
 from types import SimpleNamespace
 from typing import Any
@@ -69,7 +70,9 @@ def settings(work: Work) -> dict[str, Any]:
 
 def train(channel: shared.Channel, folder: Path, prompts: list[Prompt]) -> None:
     work = channel.work
-    prompt_rows = sum(len(prompt.token_ids) for prompt in prompts)
+    columns = zip(*(prompt.token_ids for prompt in prompts), strict=False)
+    common = len(list(takewhile(lambda ids: len(set(ids)) == 1, columns)))  # these are computed once
+    prompt_rows = common + sum(len(prompt.token_ids) - common for prompt in prompts)
     # Rollout, reference, and the update's forward and backward passes; a critic adds its own four.
     passes = (4 if work["lora_rank"] else 5) + 4 * (work["algorithm"] == "ppo")
 

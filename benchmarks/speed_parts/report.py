@@ -4,7 +4,7 @@ from pathlib import Path
 from statistics import median
 from typing import Any
 
-from speed_parts.works import TITLES
+from speed_parts.works import OF_PROCESSES, TITLES
 
 Result = dict[str, Any]
 Results = dict[str, dict[str, Result]]
@@ -14,18 +14,21 @@ COLOURS = ("#2a78d6", "#eb6834", "#1baf7a", "#9a9a94")
 
 
 def tables(results: Results) -> str:
-    ratios = [["Work", "Paddle RL", "Peer", "Ratio"], ["---"] * 4]
+    ratios = [["Work", "Paddle RL", "Release", "Ratio", "Peer", "Ratio"], ["---"] * 6]
     header = ["Work", "Side", "Seconds (range)", *map(str.capitalize, PHASES), "Tokens", "Peak GB", "Of matrix peak"]
     details, notes = [header, ["---"] * len(header)], set()
     for name in (name for name in TITLES if results.get(name)):
         sides = results[name]
         title = TITLES[name] + (" (toy size)" if any(result["toy"] for result in sides.values()) else "")
-        (our_text, our_cost), (peer_text, peer_cost) = (_headline(name, sides.get(side)) for side in ("ours", "peer"))
-        ratios.append([title, our_text, peer_text, f"{peer_cost / our_cost:.1f}×" if our_cost and peer_cost else ""])
-        for side, result in sides.items():
+        our_text, our_cost = _headline(name, sides.get("ours"))
+        ratios.append([title, our_text])
+        for text, cost in (_headline(name, sides.get(side)) for side in ("release", "peer")):
+            ratios[-1] += [text, f"{cost / our_cost:.2f}×" if our_cost and cost else ""]
+        for side, result in sides.items() if name != "host" else ():
             details.append([name, _label(name, side, result), *_details(result)])
-            notes.add(f"{result['software']}; {result['machine']}")
-    peaks = [sides["ours"]["matrix_peak"] for sides in results.values() if "ours" in sides]
+            if "software" in result:
+                notes.add(f"{result['software']}; {result['machine']}")
+    peaks = [sides["ours"]["matrix_peak"] for sides in results.values() if "matrix_peak" in sides.get("ours", ())]
     if peaks:
         notes.add(f"Matrix peak: {min(peaks) / 1e9:.0f} to {max(peaks) / 1e9:.0f} GFLOP/s, measured before each work")
     blocks = ["\n".join(f"| {' | '.join(row)} |" for row in table) for table in (ratios, details)]
@@ -45,13 +48,19 @@ def _headline(name: str, result: Result | None) -> tuple[str, float | None]:
         text = f"{result['goal']:.0%} {'in' if reached else 'not reached in'} {total:.0f} s ({len(steps)} steps)"
         return text, total if reached else None
     seconds = median(step["seconds"] for step in steps)
+    if name == "host":
+        on_thread = median(step["on_thread"] for step in steps)
+        text = f"{steps[0]['operators']:.0f} calls, {steps[0]['waits']:.0f} waits, {seconds * 1e3:.2f} ms"
+        return text + (f" (and {on_thread * 1e3:.2f} ms on a thread)" if on_thread else ""), seconds
+    if name == "quickstart":
+        before, *_, after = steps[-1]["accuracies"]
+        return f"{seconds:.0f} s, {before:.0%} to {after:.0%}", seconds
     return f"{seconds:.1f} s a step", seconds
 
 
 def _label(name: str, side: str, result: Result) -> str:
-    if name == "D":
-        return "Paddle RL" if side == "ours" else "transformers"
-    return f"{'Paddle RL' if side == 'ours' else 'TRL'}, {result['micro_batch']}"
+    label = {"ours": "Paddle RL", "release": "Release", "peer": "transformers" if name == "D" else "TRL"}[side]
+    return label if name in ("D", "quickstart") else f"{label}, {result['micro_batch']}"
 
 
 def _phases(result: Result) -> list[float]:
@@ -69,7 +78,7 @@ def _details(result: Result) -> list[str]:
         f"{median(seconds):.1f} ({min(seconds):.1f}–{max(seconds):.1f})",
         *(f"{phase:.1f}" for phase in _phases(result)),
         f"{median(step['tokens'] for step in steps):.0f}",
-        f"{result['peak_memory'] / 1e9:.1f}",
+        f"{result['peak_memory'] / 1e9:.2f}",
         f"{median(rates) / result['matrix_peak']:.0%}" if rates else "",
     ]
 
@@ -78,6 +87,7 @@ def plot(results: Results, path: Path) -> None:
     from matplotlib.figure import Figure
 
     bars = [(name, side, result) for name in TITLES for side, result in results.get(name, {}).items()]
+    bars = [bar for bar in bars if bar[0] not in OF_PROCESSES]
     if not bars:
         return
     figure = Figure(figsize=(9, 1 + 0.4 * len(bars)), layout="constrained")

@@ -18,9 +18,15 @@ TITLES = {
     "E": "E. A mixture with LoRA, 2 prompts × 8 × 64 tokens",
     "F": "F. E with LoRA on attention alone",
     "G": "G. DPO, 4 pairs behind five-shot prompts",
+    "H": "H. GRPO, a long system prompt behind 6 prompts × 4 × 24 tokens",
     "ppo": "A with PPO",
     "accuracy": "Quickstart, to a fixed accuracy",
+    "quickstart": "The quickstart, from start to exit",
+    "host": "An accelerator's host in one decoding step",
 }
+OF_PROCESSES = ("quickstart", "host")  # the others are timed step by step
+# What a side cannot run.
+LACKING = {"ours": (), "release": ("E", "F", "G"), "peer": ("ppo", "quickstart", "host")}
 QUICKSTART = Path(__file__).parents[2] / "configs" / "quickstart.yaml"
 SHOTS = slice(3, 8)  # five worked examples that make a prompt of about 1,000 tokens
 
@@ -65,6 +71,9 @@ def describe(name: str, args: argparse.Namespace) -> Work:
     elif name == "G":
         work.update(kind="dpo", rows=_pairs(args.solutions, shots, 4), samples=1, new_tokens=400)
         work.update(peer_micro_batches=[1, 2])  # a pair is two sequences
+    elif name == "H":
+        rows = [_row(problem["question"], system=shots) for problem in problems[8:14]]
+        work.update(rows=rows, prompts=6, samples=4, new_tokens=24, micro_batch_tokens=4096, peer_micro_batches=[1, 2])
     elif name == "ppo":
         work.update(algorithm="ppo")
     elif name == "accuracy":
