@@ -13,7 +13,7 @@ import sys
 import warnings
 from abc import ABC, abstractmethod
 from collections.abc import Callable
-from contextlib import redirect_stderr, suppress
+from contextlib import redirect_stderr
 from pathlib import Path
 from types import ModuleType
 from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
@@ -21,7 +21,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
 import psutil
 
 from paddle_rl.environment import local_ranks
-from paddle_rl.errors import UserError
+from paddle_rl.errors import RunStopped, UserError
 
 if TYPE_CHECKING:
     from paddle import Tensor
@@ -130,6 +130,10 @@ class Cpu(Device):
             free = min(free, int(allowed) - local_ranks() * psutil.Process().memory_info().rss)
         return min(at_most, max(0, free) // local_ranks())
 
+    def spare_bytes(self) -> int:
+        """What would be free if this rank were at its peak again."""
+        return max(0, self.free_bytes(sys.maxsize) - max(0, self._lifetime_peak() - psutil.Process().memory_info().rss))
+
     def reset_peak(self) -> None:
         self._peak_at_reset = self._lifetime_peak()
 
@@ -213,13 +217,17 @@ class Gpu(Accelerator):
             paddle.device.synchronize(self.place)
             graph.capture_begin()
             try:
-                output = function()
-            except BaseException:
-                with suppress(Exception):  # a stream that is left capturing refuses all later work
+                return graph, function()
+            finally:
+                try:
                     graph.capture_end()
-                raise
-            graph.capture_end()
-            return graph, output
+                except Exception as error:
+                    if paddle.base.core.is_cuda_graph_capturing():  # and no call ends that state
+                        raise RunStopped(
+                            "Capturing a CUDA graph failed in a way from which Paddle does not recover. Set "
+                            "PADDLE_RL_GRAPHS=off, and run the same command."
+                        ) from error
+                    raise
 
         return capture
 

@@ -1,7 +1,7 @@
 """A long-lived engine over a paged KV cache, on the model's own weights: add a request, step, get what ended."""
 
 import logging
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 
 import numpy as np
 import paddle
@@ -14,14 +14,14 @@ from paddle_rl.engine.graphs import StepGraphs
 from paddle_rl.engine.noise import NoiseAhead, race_noise
 from paddle_rl.engine.routes import RouteCache
 from paddle_rl.engine.runner import Runner
-from paddle_rl.engine.sampler import draw_tokens, plan_draws
+from paddle_rl.engine.sampler import draw_tokens, logit_copies, plan_draws
 from paddle_rl.engine.scheduler import Request, Scheduler
 from paddle_rl.engine.states import StatePool
 from paddle_rl.engine.stopping import Detokenizer, take_finished
 from paddle_rl.models.decoder import Decoder
 from paddle_rl.models.parts import MixtureOfExperts
 from paddle_rl.models.parts.delta_net import state_slots
-from paddle_rl.records import Completion, Ints
+from paddle_rl.records import Completion, Ints, Sampling
 from paddle_rl.tensors import Upload, to_tensor
 
 logger = logging.getLogger(__name__)
@@ -48,7 +48,10 @@ class Engine:
         kv_cache_tokens: int | None = None,
         reports_routes: bool = True,
     ) -> None:
-        """Without `max_sequences`, free memory decides."""
+        """Without `max_sequences`, an accelerator's free memory decides. A CPU's runs must repeat bit for bit."""
+        if max_sequences is None and not current_device().is_accelerator:
+            max_sequences = USUAL_SEQUENCES
+        self._chosen_sequences = 0
         self._reports_routes = reports_routes
         self.model, self._tokenizer, self._shape = model, tokenizer, model.cache_shape
         self._max_sequences, self._kv_cache_tokens = max_sequences, kv_cache_tokens
@@ -123,19 +126,27 @@ class Engine:
 
     def _choose_sequences(self) -> None:
         """Once between releases. It is a power of two, so that a little more or less memory seldom changes a batch."""
-        requests = self._scheduler.requests
-        if self._has_limit or len(requests) <= FEWEST_SEQUENCES:
+        if self._has_limit or len(requests := self._scheduler.requests) <= FEWEST_SEQUENCES:
             return
         self._has_limit = True
-        shape, beside_cache = self._shape, self.model.architecture.decoding_bytes(self.model.place.tensor)
         tokens = max(len(request.token_ids) + request.longest_response for request in requests)
-        in_cache = -(-tokens // shape.block_size) * shape.block_bytes
-        most = MOST_SEQUENCES if current_device().is_accelerator else USUAL_SEQUENCES
-        free = self._free_bytes(at_most=int(most * max(beside_cache / SEQUENCES_SHARE, in_cache / CACHE_SHARE)) + 1)
-        cache = free * CACHE_SHARE if self._kv_cache_tokens is None else self._kv_cache_tokens / tokens * in_cache
+        in_cache = -(-tokens // self._shape.block_size) * self._shape.block_bytes
+        beside_cache = self._bytes_beside_cache({request.sampling for request in requests}, in_cache)
+        free = self._free_bytes(int(MOST_SEQUENCES * max(beside_cache / SEQUENCES_SHARE, in_cache / CACHE_SHARE)) + 1)
+        cached = free * CACHE_SHARE / in_cache if self._kv_cache_tokens is None else self._kv_cache_tokens / tokens
         # Most responses end early, so the usual number may run even if the cache could not hold them at full length.
-        fitting = min(most, free * SEQUENCES_SHARE / beside_cache, max(USUAL_SEQUENCES, cache / in_cache))
-        self._scheduler.max_sequences = max(FEWEST_SEQUENCES, 1 << max(1, int(fitting + 1e-6)).bit_length() - 1)
+        fitting = min(MOST_SEQUENCES, free * SEQUENCES_SHARE / beside_cache, max(USUAL_SEQUENCES, cached))
+        chosen = 1 << max(FEWEST_SEQUENCES, int(fitting + 1e-6)).bit_length() - 1
+        if chosen != self._chosen_sequences:
+            logger.info("Free memory allows %d sequences at once. rollout.max_sequences sets another number.", chosen)
+        self._scheduler.max_sequences = self._chosen_sequences = chosen
+
+    def _bytes_beside_cache(self, samplings: Collection[Sampling], in_cache: int) -> int:
+        """Of a sequence: its logits, its states, and a layer's gathered context in a graph and outside."""
+        architecture = self.model.architecture
+        states = [state.bytes for state in architecture.states(self.model.place.tensor)]
+        logits = 4 * architecture.vocab_size * max(map(logit_copies, samplings))
+        return logits + 3 * sum(states) + 4 * max(states, default=0) + 2 * in_cache // self._shape.layers
 
     def _grow_states(self) -> None:
         if self._states is None:

@@ -9,7 +9,7 @@ import numpy as np
 from paddle import Tensor
 
 from paddle_rl.device import Capture, Graph, current_device
-from paddle_rl.errors import UserError
+from paddle_rl.errors import RunStopped, UserError
 from paddle_rl.kernels import StepShape
 from paddle_rl.models.decoding_step import DecodingStep
 from paddle_rl.tensors import to_tensor
@@ -54,7 +54,7 @@ class StepGraphs:
         is_new = shape not in self._graphs
         try:
             if is_new:
-                self._graphs[shape] = self._captured(step, shape)
+                self._add(step, shape)
             captured = self._graphs[shape]
             captured.integers.copy_(integers, False)
             captured.graph.replay()
@@ -62,6 +62,8 @@ class StepGraphs:
             if not is_new:
                 return captured.hidden
             replayed = captured.hidden.astype("float32").numpy()
+        except RunStopped:
+            raise
         except Exception as error:  # whatever a driver raises. For want of memory too: a plain step may still fit
             self._turn_off(_described(error))
             return step(shape, integers)
@@ -72,13 +74,15 @@ class StepGraphs:
             self._turn_off(f"differs from the plain step by {np.abs(replayed - expected).max():.2g}")
         return plain
 
-    def _captured(self, step: DecodingStep, shape: StepShape) -> _Captured:
-        """On an idle step, so that a graph which ignores its input fails the comparison and harms no sequence."""
+    def _add(self, step: DecodingStep, shape: StepShape) -> None:
+        """Captures an idle step, so that a graph which ignores its input fails the comparison and harms no sequence."""
+        if all(max(shape.blocks) > max(other.blocks) for other in self._graphs):
+            self.clear()  # the graphs' memory cannot be used for larger tensors, and would add up
         self._capture = self._capture or current_device().graph_capture()
         integers = to_tensor(step.layout.idle(shape))
         step(shape, integers)  # libraries make their handles and choose their kernels at first use
         graph, hidden = self._capture(lambda: step(shape, integers))
-        return _Captured(graph, integers, hidden)
+        self._graphs[shape] = _Captured(graph, integers, hidden)
 
     def clear(self) -> None:
         """Call it before any tensor that a step reads is moved or freed."""

@@ -28,6 +28,12 @@ class Draw(NamedTuple):
     bans: tuple[Uploaded, Uploaded] | None  # the stop tokens of each sequence, and what to add to their logits
 
 
+def logit_copies(sampling: Sampling) -> int:
+    """How many tensors of the size of the logits a draw holds at most, on an accelerator."""
+    is_shaped = sampling.repetition_penalty != 1 or sampling.min_new_tokens > 0
+    return 5 + 2 * is_shaped + 7 * (sampling.top_p < 1)  # a flat row has the whole vocabulary sorted
+
+
 def plan_draws(
     scheduler: Scheduler,
     stop_token_ids: Collection[int],

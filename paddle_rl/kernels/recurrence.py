@@ -106,16 +106,13 @@ class DecodingRecurrence:
     """One row for each of `slots`, whose states move on."""
 
     def __init__(self, cache: StateCache, slots: Ints) -> None:
-        self._cache, self._slots, self._all = cache, to_tensor(slots), list(range(len(slots)))
-        self._scans: dict[StateShape, Scan] = {}
+        self._cache, self._slots = cache, slots
+        self._steps: dict[StateShape, Kernel] = {}
 
     def __call__(self, number: int, shape: StateShape, inputs: DeltaInputs) -> Tensor:
-        if shape not in self._scans:
-            self._scans[shape] = kernel("delta_step", inputs.mixed)(len(self._all), shape)
-        output, state = self._scans[shape](inputs, self._cache.read(number, self._slots), self._all)
-        assert state is not None
-        self._cache.write(number, self._slots, state)
-        return output
+        if shape not in self._steps:
+            self._steps[shape] = kernel("delta_step", inputs.mixed)(self._slots, shape)
+        return self._steps[shape](inputs, self._cache.layers[number])
 
 
 class PrefillRecurrence:

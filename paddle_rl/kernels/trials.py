@@ -241,17 +241,19 @@ class KernelTrial:
     def delta_scan(self) -> Iterator[Tensor]:
         # Two given states, a parent with two branches, and one segment that is shorter than the convolution.
         segments = [Segment(0, 70, 1), Segment(70, 71, 2), Segment(71, 75, 3), Segment(75, 80, 2), Segment(80, 83, 0)]
-        return self.scanned(self.kernel(segments, 2, DELTA_NET), 83, 2, [4, 2])
+        output, state = self.kernel(segments, 2, DELTA_NET)(*self.delta_inputs(83, 2), [4, 2])
+        yield from (output, *state)
 
     def delta_step(self) -> Iterator[Tensor]:
-        return self.scanned(self.kernel(3, DELTA_NET), 3, 3, [0, 1, 2])
+        inputs, stored = self.delta_inputs(3, 5)
+        yield self.kernel(np.array([4, 1, 2]), DELTA_NET)(inputs, stored)
+        yield from stored
 
-    def scanned(self, scan: Kernel, rows: int, given: int, wanted: list[int]) -> Iterator[Tensor]:
+    def delta_inputs(self, rows: int, states: int) -> tuple[DeltaInputs, State]:
         (heads, _, _), (earlier, channels) = DELTA_NET
         shapes = (rows, channels), (rows, heads), (rows, heads), (earlier + 1, channels), (heads,), (heads,)
         inputs = DeltaInputs(*(self.normal(*shape) for shape in shapes))
-        output, state = scan(inputs, State(*(self.normal(given, *shape) for shape in DELTA_NET)), wanted)
-        yield from (output, *state)
+        return inputs, State(*(self.normal(states, *shape) for shape in DELTA_NET))
 
     def places(self) -> Tensor:
         """Four rows with three choices each, among 14 results."""

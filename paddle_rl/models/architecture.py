@@ -149,11 +149,6 @@ class Architecture:
         states = (part.state(tensor) for part in self.parts)
         return [state for state in states if state is not None]
 
-    def decoding_bytes(self, tensor: int) -> int:
-        """What a sequence takes in generation beside its KV cache: logits, and states with their copies."""
-        states = [state.bytes for state in self.states(tensor)]
-        return 3 * 4 * self.vocab_size + 3 * sum(states) + 4 * max(states, default=0)
-
     def splits_over(self, tensor: int) -> bool:
         return all(part.splits_over(tensor) for part in self._distinct_parts)
 

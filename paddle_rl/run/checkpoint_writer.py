@@ -68,9 +68,8 @@ class CheckpointWriter:
             self._changed.notify_all()
         self._thread.join()
 
-    def cancel(self, patience: float = 0) -> None:
-        """Ends the thread, after giving it `patience` seconds to end by itself."""
-        self._thread.join(patience)
+    def cancel(self) -> None:
+        """Ends the thread. If it has begun to publish the checkpoint, it completes that."""
         with self._changed:
             self._is_cancelled = True
             self._changed.notify_all()

@@ -2,7 +2,7 @@
 
 import logging
 import shutil
-import sys
+import time
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
@@ -26,7 +26,7 @@ from paddle_rl.weights.checksums import Damaged, FileSums, sum_folder
 logger = logging.getLogger(__name__)
 
 FREE_MEMORY_SHARE = 0.25  # of the host's, for the copies that wait to be written
-OTHER_RANKS_SECONDS = 30  # that a rank which leaves waits for their files. They may be dead
+SILENT_SECONDS = 60  # in which no file of a draft has grown: the other ranks may be dead
 
 
 @dataclass
@@ -110,13 +110,24 @@ class Saver:
                 with suppress(RunStopped):  # which must not hide the first error
                     self.finish()
             elif pending.is_copied and not at_once:
-                pending.writer.wait_until_written()
-                pending.writer.cancel(patience=OTHER_RANKS_SECONDS)
-                if pending.writer.error is None and self._folder.checkpoint(pending.step).is_dir():
-                    self.saved_step = pending.step
+                self._await_publication(pending)
         finally:
             self._pending = None
             pending.writer.cancel()
+
+    def _await_publication(self, pending: _Pending) -> None:
+        """The rank that leaves ends all others, so it stays for as long as any of them is still writing."""
+        destination = self._folder.checkpoint(pending.step)
+        draft = self._folder.draft(destination.name)
+        pending.writer.wait_until_written()
+        written, deadline = -1, time.monotonic() + SILENT_SECONDS
+        while pending.writer.error is None and not destination.is_dir() and time.monotonic() < deadline:
+            with suppress(OSError):  # it may be renamed at any moment
+                if (size := sum(path.stat().st_size for path in draft.rglob("*"))) != written:
+                    written, deadline = size, time.monotonic() + SILENT_SECONDS
+            time.sleep(0.1)
+        if destination.is_dir():
+            self.saved_step = pending.step
 
     def _raise_any_failure(self, pending: _Pending) -> None:
         """Collective."""
@@ -137,7 +148,7 @@ class Saver:
 
     def _buffer_bytes(self) -> int:
         gib = self._inputs.config.train.save_buffer_gib
-        return int(FREE_MEMORY_SHARE * Cpu().free_bytes(sys.maxsize) if gib is None else gib * 2**30)
+        return int(FREE_MEMORY_SHARE * Cpu().spare_bytes() if gib is None else gib * 2**30)
 
     def _start_writing(self, draft: Path, roles: Roles, progress: Progress, buffer: Buffer, buffer_bytes: int) -> None:
         """Whatever the checkpoint holds is taken here, before training changes it."""

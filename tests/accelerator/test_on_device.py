@@ -18,7 +18,7 @@ OWN = "tests/accelerator/on_device"
         ([f"{OWN}/test_decoding.py", f"{OWN}/test_training.py"], {}),
         slow([f"{OWN}/test_shapes.py"], {"SIM_SHAPES_ONLY": 1}),
         slow(["tests/training/test_bfloat16.py"], {}),
-        slow(["tests/kernels", "tests/engine", "tests/rollout"], {}),
+        slow(["tests/kernels", "tests/engine/test_engine.py", "tests/rollout"], {}),
     ],
     ids=["device", "decoding and training", "shapes", "bfloat16", "kernels and rollout"],
 )

@@ -10,7 +10,7 @@ from paddle_rl import kernels
 from paddle_rl.agents import SingleReply
 from paddle_rl.config.rollout import RolloutConfig
 from paddle_rl.device import current_device
-from paddle_rl.engine import Engine, Request, engine, noise, runner
+from paddle_rl.engine import Engine, Request, noise, runner
 from paddle_rl.errors import RunStopped
 from paddle_rl.models.loading import load_decoder
 from paddle_rl.packing import pack
@@ -102,6 +102,7 @@ def test_scheduling_changes_no_sample(model, settings, monkeypatch):
     requests, lengths = requests_for(3, 12, 13, 12, 28, prefix=20), {"max_new_tokens": 40, "min_new_tokens": 10}
     roomy = generate(model, requests, **lengths)
     monkeypatch.setattr(runner, "PREFILL_ROWS", 20)
+    monkeypatch.setattr(runner, "ACCELERATOR_PREFILL_ROWS", 20)
     tight = generate(model, requests, **lengths, **settings)
     assert ids(tight) == ids(roomy)
     for ours, expected in zip(tight, roomy, strict=True):
@@ -110,6 +111,7 @@ def test_scheduling_changes_no_sample(model, settings, monkeypatch):
 
 def test_a_step_with_many_prompts_reports_progress_between_its_passes(model, monkeypatch):
     monkeypatch.setattr(runner, "PREFILL_ROWS", 10)
+    monkeypatch.setattr(runner, "ACCELERATOR_PREFILL_ROWS", 10)
     counts, config = [], RolloutConfig(max_new_tokens=1)
     replies(model, tokenizer(), requests_for(8, 8, 8), config, on_tokens=counts.append)
     assert counts == [0, 0, 9]
@@ -326,10 +328,15 @@ def test_noise_is_splitmix_whether_or_not_it_was_made_ahead():
     ahead.close()
 
 
-@pytest.mark.parametrize(("for_sequences", "expected"), [(3, 16), (100, 64), (10**6, None)])
-def test_without_a_limit_free_memory_chooses_the_number_of_sequences(model, monkeypatch, for_sequences, expected):
-    free = for_sequences * model.architecture.decoding_bytes(1) / engine.SEQUENCES_SHARE
-    monkeypatch.setattr(type(current_device()), "free_bytes", lambda _, at_most: int(min(free, at_most)))
-    counts, config = [], RolloutConfig(max_new_tokens=1, kv_cache_tokens=10**6)
+@pytest.mark.parametrize(
+    ("free", "settings", "expected"),
+    [(10**4, {}, 16), (5 * 10**6, {}, 64), (5 * 10**6, {"top_p": 0.9}, 32), (10**9, {}, 1024)],
+)
+def test_without_a_limit_an_accelerators_free_memory_chooses_the_number_of_sequences(
+    model, monkeypatch, free, settings, expected
+):
+    """A sequence takes 5 kB of logits, or 12 with top_p, and 16 kB of gathered keys and values."""
+    monkeypatch.setattr(type(current_device()), "free_bytes", lambda _, at_most: min(free, at_most))
+    counts, config = [], RolloutConfig(max_new_tokens=1, kv_cache_tokens=10**6, **settings)
     replies(model, tokenizer(), requests_for(2, samples=1100), config, on_tokens=counts.append)
-    assert counts[0] == (expected or (1024 if current_device().is_accelerator else 256))
+    assert counts[0] == (expected if current_device().is_accelerator else 256)

@@ -76,6 +76,15 @@ def test_a_kill_during_a_background_save_resumes_bit_for_bit(ranks, rank, moment
     assert killed
 
 
+@pytest.mark.parametrize("failing", [slow(1), rare(0)])
+def test_a_rank_that_fails_waits_for_the_checkpoint_that_another_is_writing(failing, tmp_path, tiny_model):
+    run = tmp_path / "run"
+    config = {**job(run, tiny_model), "parallel": {"sharding": 2}}
+    status, output = run_on(2, config, HOLD_AT=1, HOLD_RANK=1 - failing, FAIL_RANK=failing, RUN=run)
+    assert status != 0 and "Out of memory" in output and read_metrics(run)[-1]["step"] == 4
+    assert (run / "checkpoints/step-4/state.json").exists()
+
+
 @pytest.fixture
 def gate(monkeypatch):
     """The checkpoint's thread writes no tensor while it is closed."""

@@ -50,9 +50,10 @@ struct DeltaRule {
   }
 
   // `memories` gets the one after each segment. A parent below `given_count` is in `given`.
+  // With `slots`, each segment instead moves its own memory in `given` on, in place.
   void scan(const float* convolved, const float* strength, const float* step, const float* log_rate, const float* step_bias,
-            const Segment* segments, Index count, const float* given, Index given_count, float* memories,
-            float* output) const {
+            const Segment* segments, Index count, float* given, Index given_count, const Index* slots,
+            float* memories, float* output) const {
     const Index cells = key_dim * value_dim, keys_width = key_heads * key_dim;
     parallel_jobs(heads, [&](Index head) {
       const float rate = std::exp(log_rate[head]);
@@ -60,7 +61,9 @@ struct DeltaRule {
         const auto [start, end, parent] = segments[number];
         const float* from = parent < given_count ? given + (parent * heads + head) * cells
                                                  : memories + ((parent - given_count) * heads + head) * cells;
-        float* to = memories + (number * heads + head) * cells;
+        float* to = slots ? given + (slots[number] * heads + head) * cells : memories + (number * heads + head) * cells;
+        if (slots) from = to;
+        for (Index i = 0; i < cells; i += 16) __builtin_prefetch(from + i, 0, 2);  // `advance` goes down the columns
         for (Index row = start; row < end; ++row, from = to) {
           const Index at = row * heads + head;
           const float* own = convolved + row * channels();

@@ -352,7 +352,7 @@ Tensors Sigmoid(const Tensor& x) {
 
 Tensors DeltaRule(const Tensor& table, const Tensor& places, const Tensor& spans, const Tensor& given,
                   const Tensor& strength, const Tensor& step, const Tensor& filters, const Tensor& log_rate,
-                  const Tensor& step_bias) {
+                  const Tensor& step_bias, const paddle::optional<Tensor>& slots) {
   const Index taps = size(places, 0), rows = size(places, 1), count = size(spans, 0), channels = size(table, 1);
   const Index states = size(given, 0), heads = size(given, 1), key_dim = size(given, 2), value_dim = size(given, 3);
   const paddle_rl::DeltaRule rule{rows, heads, (channels - heads * value_dim) / (2 * key_dim), key_dim, value_dim, taps};
@@ -366,10 +366,10 @@ Tensors DeltaRule(const Tensor& table, const Tensor& places, const Tensor& spans
   }
   PD_CHECK(count > 0 && segments[count - 1].end == rows, "The segments do not cover the rows.");
   Tensor convolved = empty({rows, channels}), output = empty({rows, heads * value_dim});
-  Tensor memories = empty({count, heads, key_dim, value_dim});
+  Tensor memories = empty({slots ? 1 : count, heads, key_dim, value_dim});
   rule.convolve(out(table), sources, in(filters, {taps, channels}), out(convolved));
   rule.scan(out(convolved), in(strength, {rows, heads}), in(step, {rows, heads}), in(log_rate, {heads}), in(step_bias, {heads}),
-            segments, count, out(given), states, out(memories), out(output));
+            segments, count, out(given), states, slots ? indices(*slots, {count}, states) : nullptr, out(memories), out(output));
   return {output, memories};
 }
 
@@ -467,6 +467,6 @@ PD_BUILD_OP(rl_combine_backward)
     .SetKernelFn(PD_KERNEL(CombineBackward));
 PD_BUILD_OP(rl_sigmoid).Inputs({"x"}).Outputs({"y"}).SetKernelFn(PD_KERNEL(Sigmoid));
 PD_BUILD_OP(rl_delta_rule)
-    .Inputs({"table", "places", "segments", "given", "strength", "step", "filters", "log_rate", "step_bias"})
+    .Inputs({"table", "places", "segments", "given", "strength", "step", "filters", "log_rate", "step_bias", paddle::Optional("slots")})
     .Outputs({"output", "memories"})
     .SetKernelFn(PD_KERNEL(DeltaRule));

@@ -18,6 +18,7 @@ from paddle_rl.kernels.portable.blocks import Blocks, Repeats
 from paddle_rl.kernels.portable.delta_rule import DeltaInputs, Scan, Segment, State, StateShape, Windows
 from paddle_rl.kernels.rotary import Rotary
 from paddle_rl.packing import PackedBatch
+from paddle_rl.records import Ints
 from paddle_rl.tensors import to_tensor
 
 _run = paddle._C_ops._run_custom_op  # what Paddle's generated wrappers call; it returns a list of outputs
@@ -180,7 +181,7 @@ def delta_scan(segments: list[Segment], given: int, shape: StateShape) -> Scan:
 
     def scan(inputs: DeltaInputs, states: State, wanted: list[int]) -> tuple[Tensor, State | None]:
         table = windows.table(inputs, states)
-        output, memory = _run("rl_delta_rule", table, places, spans, states.memory, *inputs[1:])
+        output, memory = _run("rl_delta_rule", table, places, spans, states.memory, *inputs[1:], None)
         if not wanted:
             return output, None
         if wanted != list(range(len(segments))):
@@ -190,8 +191,19 @@ def delta_scan(segments: list[Segment], given: int, shape: StateShape) -> Scan:
     return scan
 
 
-def delta_step(count: int, shape: StateShape) -> Scan:
-    return delta_scan([Segment(row, row + 1, row) for row in range(count)], count, shape)
+def delta_step(slots: Ints, shape: StateShape) -> Callable[[DeltaInputs, State], Tensor]:
+    """A state's memory is as large as a projection's weights, so it is changed where it lies."""
+    count, index = len(slots), to_tensor(slots, "int64")
+    segments = [Segment(row, row + 1, row) for row in range(count)]
+    windows = Windows(segments, count, shape)
+    places, spans = to_tensor(windows.places), to_tensor(segments, "int64")
+
+    def step(inputs: DeltaInputs, stored: State) -> Tensor:
+        table = windows.table(inputs, State(stored.memory, paddle.gather(stored.inputs, index)))
+        paddle.scatter_(stored.inputs, index, windows.after(table, list(range(count))))
+        return _run("rl_delta_rule", table, places, spans, stored.memory, *inputs[1:], index)[0]
+
+    return step
 
 
 def sigmoid(x: Tensor) -> Tensor:

@@ -15,6 +15,7 @@ from paddle import Tensor
 from paddle.autograd import PyLayer
 from paddle.nn import functional
 
+from paddle_rl.records import Ints
 from paddle_rl.tensors import to_tensor
 
 CHUNK_ROWS = 64
@@ -117,9 +118,17 @@ class Windows:
         return paddle.gather(table, to_tensor(places.ravel())).reshape([*places.shape, -1])
 
 
-def delta_step(count: int, shape: StateShape) -> Scan:
-    """The scan of `count` segments that each add one row to their own state. All are wanted."""
-    return lambda inputs, state, wanted: _step(inputs, state)
+def delta_step(slots: Ints, shape: StateShape) -> Callable[[DeltaInputs, State], Tensor]:
+    """A function that adds one row to the state in each of `slots`, in place, and returns the rows' outputs."""
+    index = to_tensor(slots)
+
+    def step(inputs: DeltaInputs, stored: State) -> Tensor:
+        output, state = _step(inputs, State(*(paddle.gather(tensor, index) for tensor in stored)))
+        for tensor, new in zip(stored, state, strict=True):
+            paddle.scatter_(tensor, index, new)
+        return output
+
+    return step
 
 
 def _step(inputs: DeltaInputs, state: State) -> tuple[Tensor, State]:

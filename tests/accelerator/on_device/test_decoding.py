@@ -1,5 +1,6 @@
 """A decoding step that does not wait, and its graphs."""
 
+from contextlib import nullcontext
 from types import SimpleNamespace
 
 import numpy as np
@@ -8,8 +9,9 @@ import pytest
 
 from paddle_rl import kernels
 from paddle_rl.config.models import LoraConfig
+from paddle_rl.device import Gpu
 from paddle_rl.engine import Engine, Request, graphs, runner
-from paddle_rl.errors import UserError
+from paddle_rl.errors import RunStopped, UserError
 from paddle_rl.models.decoder import Decoder
 from paddle_rl.models.decoding_step import DecodingStep
 from paddle_rl.models.folder import ModelFolder
@@ -260,3 +262,29 @@ def test_training_with_graphs_follows_the_weights(tmp_path, tiny_model, device, 
     plain, captured = run("plain"), give_graphs(device, monkeypatch)
     assert_identical_runs(run("graphs"), plain)
     assert len(captured) >= 3 and "without graphs" not in (tmp_path / "graphs/train.log").read_text()
+
+
+def test_a_larger_graph_frees_the_smaller_ones(model, device, monkeypatch):
+    captured = give_graphs(device, monkeypatch)
+    complete(Engine(model, TOKENIZER, 20), [Request(np.arange(20, 80) + key, Sampling(9), (key,)) for key in range(16)])
+    assert [graph.is_reset for graph in captured] == [True, False]  # each sequence came to a second block
+
+
+@pytest.mark.parametrize(("failing", "stuck"), [("function", False), ("end", False), ("end", True), (None, False)])
+def test_cudas_capture_is_always_ended_and_stops_the_run_only_if_paddle_is_stuck(failing, stuck, monkeypatch):
+    calls = []
+
+    def call(name):
+        calls.append(name)
+        if name == failing:
+            raise OSError(f"in {name}")
+
+    graph = SimpleNamespace(capture_begin=lambda: call("begin"), capture_end=lambda: call("end"))
+    core = SimpleNamespace(CUDAGraph=SimpleNamespace(gen_new_memory_pool_id=int), is_cuda_graph_capturing=lambda: stuck)
+    cuda = SimpleNamespace(base=SimpleNamespace(core=core), CUDAPlace=int, device=SimpleNamespace(synchronize=call))
+    monkeypatch.setattr("paddle_rl.device.import_paddle", lambda: cuda)
+    monkeypatch.setattr("paddle.device.cuda.graphs.CUDAGraph", lambda place, mode, pool_id: graph)
+    expected = pytest.raises(RunStopped, match="GRAPHS=off") if stuck else pytest.raises(OSError, match=f"in {failing}")
+    with expected if failing else nullcontext():
+        assert Gpu("gpu").graph_capture()(lambda: call("function") or "hidden") == (graph, "hidden")
+    assert calls == ["gpu:0", "begin", "function", "end"]
