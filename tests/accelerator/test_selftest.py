@@ -89,7 +89,7 @@ def test_a_wrong_fused_kernel_fails_its_own_line_and_no_other(fault, kernels, tm
 @pytest.mark.exhaustive
 def test_a_wrong_basic_operator_shows_against_the_cpu(tmp_path):
     """The portable kernels use it too, so no comparison on the device alone could see it."""
-    lines, _ = selftest(tmp_path, SIM_FAULTS="wrong:matmul_grad")
+    lines, _ = selftest(tmp_path, SIM_FAULTS="wrong:swiglu_grad")
     assert "Do not train on this device" in failures(lines)["device against the CPU, float32"]
 
 

@@ -187,6 +187,10 @@ class Launch {
 
   void take_result(const DenseTensor& result, DenseTensor* output) {
     phi::DenseTensorMeta* meta = phi::DenseTensorUtils::GetMutableMeta(output);
+    if (offer_.wrong && result.Holder() && result.numel() > 0 && result.dtype() == DataType::FLOAT32) {
+      auto* values = const_cast<float*>(static_cast<const float*>(result.data()));
+      std::for_each(values, values + result.numel(), [](float& value) { value *= 1.25f; });
+    }
     const auto is_alias = [&](const auto& pair) { return pair.second == result.Holder(); };
     if (const auto found = std::find_if(aliases_.begin(), aliases_.end(), is_alias); found != aliases_.end()) {
       *meta = result.meta();  // written in place, or a view of an input
@@ -199,10 +203,6 @@ class Launch {
     if (!result.Holder()) return;
     void* destination = device_.Alloc(output, narrowed ? offer_.dtype : result.dtype());
     if (result.numel() == 0) return;
-    if (offer_.wrong && result.dtype() == DataType::FLOAT32) {
-      auto* values = const_cast<float*>(static_cast<const float*>(result.data()));
-      std::for_each(values, values + result.numel(), [](float& value) { value *= 1.25f; });
-    }
     if (narrowed) {
       narrow(static_cast<const float*>(result.data()), output);
     } else {
