@@ -33,11 +33,11 @@ def measure(run: Path, model: Path, saves: int, buffer_gib: float) -> list[float
     }
     seconds, save = [], Saver.save
 
-    def timed(saver: Saver, *arguments: Any, in_background: bool) -> None:
+    def timed(saver: Saver, roles: Any, progress: Any, buffer: Any, *, in_background: bool) -> None:
         saver.finish()  # as it would have during the steps of a longer run
         start = time.perf_counter()
-        save(saver, *arguments, in_background=in_background)
-        if in_background:
+        save(saver, roles, progress, buffer, in_background=in_background)
+        if in_background and progress.step:  # step 0 needs no checkpoint
             seconds.append(time.perf_counter() - start)
 
     with patch.object(Saver, "save", timed):
