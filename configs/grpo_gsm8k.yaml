@@ -10,6 +10,6 @@ data:
   max_prompt_tokens: 512
 rewards:
   - type: gsm8k
-rollout: {prompts_per_step: 64, samples_per_prompt: 8, max_new_tokens: 512}
+rollout: {prompts_per_step: 64, samples_per_prompt: 8, max_new_tokens: 512, max_sequences: null}  # as memory allows
 optimizer: {lr: 1e-6, warmup_steps: 5}  # for bfloat16 with float32 master weights
 train: {steps: 300, micro_batch_tokens: 8192, eval_every: 25, save_every: 50}

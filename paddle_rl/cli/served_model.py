@@ -42,7 +42,6 @@ def trained_with(model: str) -> dict[str, Any]:
 
 def read_config(args: argparse.Namespace) -> "Config":
     from paddle_rl.config.files import read_settings
-    from paddle_rl.config.rollout import USUAL_SEQUENCES
     from paddle_rl.config.validation import validate
     from paddle_rl.run.named_model import model_settings
 
@@ -50,8 +49,7 @@ def read_config(args: argparse.Namespace) -> "Config":
         key = override.partition("=")[0]
         if key not in _KEYS and not key.startswith("tokenizer."):
             raise UserError(f"'{key:.80}' has no effect here. The keys are {', '.join(_KEYS)}.")
-    rollout = {"max_new_tokens": 1024, "max_sequences": USUAL_SEQUENCES}  # a server states its limits when it starts
-    base = {"method": "eval", **_STAND_INS, "rollout": rollout, **model_settings(args.model, "MODEL")}
+    base = {"method": "eval", **_STAND_INS, "rollout": {"max_new_tokens": 1024}, **model_settings(args.model, "MODEL")}
     prefix = "tokenizer.template_arguments."  # which an exported model does not hold
     of_run = [f"{key}={json.dumps(value)}" for key, value in trained_with(args.model).items() if key.startswith(prefix)]
     settings, origins, _ = read_settings(base, [*of_run, *args.overrides])

@@ -52,8 +52,8 @@ class RolloutConfig(Section):
     """Strings that end a response, besides the model's stop tokens."""
     keep_stop_string: bool = True
     """Whether rewards see the stop string at the end of the text."""
-    max_sequences: int | None = Field(None, ge=1)
-    """Sequences that one replica decodes at once. By default 256 on a CPU; elsewhere what memory allows, to 1,024."""
+    max_sequences: int | None = Field(USUAL_SEQUENCES, ge=1)
+    """Sequences that one replica decodes at once. With null, an accelerator's free memory decides, up to 1,024."""
     kv_cache_tokens: int | None = Field(None, ge=1)
     """The most that one replica's KV cache grows to. By default a share of the free memory."""
     staleness: int = Field(0, ge=0, le=64)

@@ -17,7 +17,7 @@ from paddle_rl.config.optimizer import OptimizerConfig
 from paddle_rl.config.parallel import ParallelConfig
 from paddle_rl.config.preference import PreferenceConfig
 from paddle_rl.config.rewards import FormatRewardConfig, RewardConfig, ScoringConfig, reward_names
-from paddle_rl.config.rollout import USUAL_SEQUENCES, RolloutConfig
+from paddle_rl.config.rollout import RolloutConfig
 from paddle_rl.config.section import Section
 from paddle_rl.config.tokenizer import TokenizerConfig
 from paddle_rl.config.train import TrainConfig
@@ -212,9 +212,7 @@ class Config(Section):
     def _check_method(self) -> "Config":
         for path, methods in USED_BY.items():
             section, _, key = path.rpartition(".")
-            # Runs of earlier versions spelled out what was the default then.
-            is_unused_default = path == "rollout" and self.rollout == RolloutConfig(max_sequences=USUAL_SEQUENCES)
-            if self.method not in methods and not is_unused_default:
+            if self.method not in methods:
                 holder = getattr(self, section) if section else self
                 holder.refuse_changed(key, because=f"with method {self.method}")
         if self.generates and not self.uses("teacher"):

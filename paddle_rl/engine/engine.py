@@ -131,22 +131,25 @@ class Engine:
         self._has_limit = True
         tokens = max(len(request.token_ids) + request.longest_response for request in requests)
         in_cache = -(-tokens // self._shape.block_size) * self._shape.block_bytes
-        beside_cache = self._bytes_beside_cache({request.sampling for request in requests}, in_cache)
-        free = self._free_bytes(int(MOST_SEQUENCES * max(beside_cache / SEQUENCES_SHARE, in_cache / CACHE_SHARE)) + 1)
+        beside_cache = self._bytes_beside_cache({request.sampling for request in requests})
+        gathered = 2 * in_cache // self._shape.layers  # one layer's context, in a graph and outside
+        share = max(in_cache / CACHE_SHARE, (beside_cache + gathered) / SEQUENCES_SHARE)  # of free memory, for one
+        free = self._free_bytes(int(MOST_SEQUENCES * share) + 1)
         cached = free * CACHE_SHARE / in_cache if self._kv_cache_tokens is None else self._kv_cache_tokens / tokens
-        # Most responses end early, so the usual number may run even if the cache could not hold them at full length.
-        fitting = min(MOST_SEQUENCES, free * SEQUENCES_SHARE / beside_cache, max(USUAL_SEQUENCES, cached))
+        at_full_length = min(cached, free * SEQUENCES_SHARE / (beside_cache + gathered))
+        # Most responses end early, so the usual number may run even if they would not all fit at full length.
+        fitting = min(MOST_SEQUENCES, free * SEQUENCES_SHARE / beside_cache, max(USUAL_SEQUENCES, at_full_length))
         chosen = 1 << max(FEWEST_SEQUENCES, int(fitting + 1e-6)).bit_length() - 1
         if chosen != self._chosen_sequences:
             logger.info("Free memory allows %d sequences at once. rollout.max_sequences sets another number.", chosen)
         self._scheduler.max_sequences = self._chosen_sequences = chosen
 
-    def _bytes_beside_cache(self, samplings: Collection[Sampling], in_cache: int) -> int:
-        """Of a sequence: its logits, its states, and a layer's gathered context in a graph and outside."""
+    def _bytes_beside_cache(self, samplings: Collection[Sampling]) -> int:
+        """Of a sequence: its logits and its states, with their copies."""
         architecture = self.model.architecture
         states = [state.bytes for state in architecture.states(self.model.place.tensor)]
         logits = 4 * architecture.vocab_size * max(map(logit_copies, samplings))
-        return logits + 3 * sum(states) + 4 * max(states, default=0) + 2 * in_cache // self._shape.layers
+        return logits + 3 * sum(states) + 4 * max(states, default=0)
 
     def _grow_states(self) -> None:
         if self._states is None:

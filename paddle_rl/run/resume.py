@@ -5,7 +5,6 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from paddle_rl.config.rollout import USUAL_SEQUENCES
 from paddle_rl.config.schema import Config
 from paddle_rl.data import Prompts
 from paddle_rl.errors import UserError
@@ -112,8 +111,6 @@ def report_changes(checkpoint: Checkpoint, config: Config, *, finished: bool) ->
     """Gives notice of every changed setting. Returns whether `config` describes the run: it does if a step is left."""
     old = dict(flattened(checkpoint.state["config"]))
     new = dict(flattened(config.model_dump(mode="json")))
-    if config.rollout.max_sequences is None and old.get("rollout.max_sequences") == USUAL_SEQUENCES:
-        del old["rollout.max_sequences"]  # the default of earlier versions
     changed = [key for key, value in new.items() if key not in _NEVER_REPORTED and old.get(key, value) != value]
     idle = [key for key in changed if finished and key not in _EFFECTIVE_WHEN_FINISHED]
     for key in changed:

@@ -330,13 +330,13 @@ def test_noise_is_splitmix_whether_or_not_it_was_made_ahead():
 
 @pytest.mark.parametrize(
     ("free", "settings", "expected"),
-    [(10**4, {}, 16), (5 * 10**6, {}, 64), (5 * 10**6, {"top_p": 0.9}, 32), (10**9, {}, 1024)],
+    [(10**4, {}, 16), (2 * 10**6, {}, 64), (2 * 10**6, {"top_p": 0.9}, 32), (10**9, {}, 1024)],
 )
 def test_without_a_limit_an_accelerators_free_memory_chooses_the_number_of_sequences(
     model, monkeypatch, free, settings, expected
 ):
-    """A sequence takes 5 kB of logits, or 12 with top_p, and 16 kB of gathered keys and values."""
+    """A sequence takes 5 kB of logits, or 12 with top_p."""
     monkeypatch.setattr(type(current_device()), "free_bytes", lambda _, at_most: min(free, at_most))
-    counts, config = [], RolloutConfig(max_new_tokens=1, kv_cache_tokens=10**6, **settings)
+    counts, config = [], RolloutConfig(max_new_tokens=1, max_sequences=None, kv_cache_tokens=10**6, **settings)
     replies(model, tokenizer(), requests_for(2, samples=1100), config, on_tokens=counts.append)
     assert counts[0] == (expected if current_device().is_accelerator else 256)
